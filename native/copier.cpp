@@ -1,0 +1,191 @@
+#include "copier.h"
+
+#include <algorithm>
+#include <cstring>
+#include <system_error>
+#include <thread>
+
+#ifdef __linux__
+#include <sched.h>
+#endif
+
+namespace batchline {
+namespace {
+
+constexpr int64_t kReleaseGilBytes = 128 << 10;  // below this, retaking the GIL costs more
+constexpr int64_t kBytesPerThread = 4 << 20;     // below this, starting a thread costs more
+constexpr int64_t kMaxThreads = 4;               // more would only queue for memory
+constexpr int64_t kPieceBytes = 1 << 20;
+constexpr size_t kPrefetchSpans = 16;
+constexpr int64_t kPrefetchBytes = 512;  // the hardware follows longer runs by itself
+constexpr int64_t kCacheLine = 64;
+
+int64_t usable_cores() {
+#ifdef __linux__
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+#endif
+  return std::max(1u, std::thread::hardware_concurrency());
+}
+
+// Items go through memcpy because a mapped file need not be aligned.
+template <class From, class To>
+void convert_items(char* __restrict to, const char* __restrict from, int64_t count, int64_t stride,
+                   int64_t) {
+  auto convert = [&](int64_t step) {
+    for (int64_t i = 0; i < count; ++i) {
+      From stored;
+      std::memcpy(&stored, from + i * step, sizeof stored);
+      const To delivered = stored;
+      std::memcpy(to + i * sizeof delivered, &delivered, sizeof delivered);
+    }
+  };
+  if (stride == sizeof(From)) convert(sizeof(From));  // a constant step lets the compiler vectorise
+  else convert(stride);
+}
+
+void copy_any_items(char* to, const char* from, int64_t count, int64_t stride, int64_t size) {
+  for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * size, from + i * stride, size);
+}
+
+CopyItems copier_of(int64_t item_bytes) {
+  switch (item_bytes) {
+    case 1: return convert_items<uint8_t, uint8_t>;
+    case 2: return convert_items<uint16_t, uint16_t>;
+    case 4: return convert_items<uint32_t, uint32_t>;
+    case 8: return convert_items<uint64_t, uint64_t>;
+    default: return copy_any_items;
+  }
+}
+
+CopyItems widener_of(PyArrayObject* array) {
+  if (PyArray_ISINTEGER(array) && PyArray_ISNOTSWAPPED(array)) {
+    const bool sign = PyArray_ISSIGNED(array);
+    switch (PyArray_ITEMSIZE(array)) {
+      case 1: return sign ? convert_items<int8_t, int64_t> : convert_items<uint8_t, int64_t>;
+      case 2: return sign ? convert_items<int16_t, int64_t> : convert_items<uint16_t, int64_t>;
+      case 4: return sign ? convert_items<int32_t, int64_t> : convert_items<uint32_t, int64_t>;
+    }
+  }
+  throw nb::type_error("only native integers of up to 32 bits widen to int64");
+}
+
+char* copy_axes(const Chunk& chunk, size_t axis, char* to, const char* from) {
+  const auto [size, stride] = chunk.axes[axis];
+  if (axis + 1 == chunk.axes.size()) {
+    chunk.copy_items(to, from, size, stride, chunk.item_bytes);
+    return to + size * chunk.out_item_bytes;
+  }
+  for (int64_t i = 0; i < size; ++i) to = copy_axes(chunk, axis + 1, to, from + i * stride);
+  return to;
+}
+
+}  // namespace
+
+Chunk::Chunk(nb::handle source, bool widen) : array(private_view(source)) {
+  PyArrayObject* view = as_array(array);
+  if (PyArray_NDIM(view) == 0) throw nb::value_error("an array with no axes has no rows");
+  if (PyDataType_REFCHK(PyArray_DESCR(view)))
+    throw nb::type_error("an array of Python objects cannot be copied as bytes");
+  data = PyArray_BYTES(view);
+  rows = PyArray_DIM(view, 0);
+  stride = PyArray_STRIDE(view, 0);
+  item_bytes = PyArray_ITEMSIZE(view);
+  out_item_bytes = widen ? sizeof(int64_t) : item_bytes;
+  copy_items = widen ? widener_of(view) : copier_of(item_bytes);
+  row_items = 1;
+  for (int axis = 1; axis < PyArray_NDIM(view); ++axis) {
+    const Axis next{PyArray_DIM(view, axis), PyArray_STRIDE(view, axis)};
+    row_items *= next.size;
+    if (next.size == 1) continue;
+    if (!axes.empty() && axes.back().stride == next.size * next.stride)
+      axes.back() = {axes.back().size * next.size, next.stride};
+    else
+      axes.push_back(next);
+  }
+  if (axes.empty()) axes.push_back({1, item_bytes});
+  plain_rows = !widen && axes.size() == 1 && axes[0].stride == item_bytes;
+}
+
+Copier::Copier(int64_t expected_spans, int64_t row_bytes, const char* fill_item, int64_t item_bytes)
+    : row_bytes_(row_bytes),
+      piece_rows_(row_bytes ? std::max<int64_t>(1, kPieceBytes / row_bytes) : INT64_MAX),
+      fill_item_(fill_item),
+      item_bytes_(item_bytes),
+      fill_is_one_byte_(std::all_of(fill_item, fill_item + item_bytes,
+                                    [&](char byte) { return byte == *fill_item; })) {
+  spans_.reserve(std::min<size_t>(expected_spans, kMaxSpans));
+}
+
+void Copier::finish() {
+  const int64_t bytes = rows_ * row_bytes_;
+  if (bytes >= kReleaseGilBytes) {
+    nb::gil_scoped_release released;
+    const int64_t wanted = std::min(bytes / kBytesPerThread, kMaxThreads);
+    run_on_threads(wanted > 1 ? std::min(wanted, usable_cores()) : 1);
+  } else if (bytes) {
+    run(0, spans_.size());
+  }
+  spans_.clear();
+  rows_ = 0;
+}
+
+// Threads are started afresh each time: a standing pool would not survive a fork.
+void Copier::run_on_threads(int64_t threads) const {
+  std::vector<std::thread> helpers;
+  helpers.reserve(threads - 1);
+  size_t begin = 0;
+  for (int64_t helper = 1; helper < threads; ++helper) {
+    size_t end = begin;
+    for (int64_t rows = 0; end < spans_.size() && rows < rows_ / threads; ++end)
+      rows += spans_[end].rows;
+    try {
+      helpers.emplace_back(&Copier::run, this, begin, end);
+    } catch (const std::system_error&) {
+      break;  // this thread does the rest
+    }
+    begin = end;
+  }
+  run(begin, spans_.size());
+  for (std::thread& helper : helpers) helper.join();
+}
+
+void Copier::run(size_t begin, size_t end) const {
+  for (size_t i = begin; i < std::min(begin + kPrefetchSpans, end); ++i) prefetch_span(spans_[i]);
+  for (size_t i = begin; i < end; ++i) {
+    if (i + kPrefetchSpans < end) prefetch_span(spans_[i + kPrefetchSpans]);
+    if (spans_[i].chunk) copy_span(spans_[i]);
+    else fill_span(spans_[i]);
+  }
+}
+
+NB_INLINE void Copier::prefetch_span(const Span& span) const {
+  if (!span.chunk) return;
+  const int64_t stored = span.rows * span.chunk->row_items * span.chunk->item_bytes;
+  const auto first = reinterpret_cast<uintptr_t>(span.from);
+  const uintptr_t end = first + std::min(stored, kPrefetchBytes);
+  for (uintptr_t line = first - first % kCacheLine; line < end; line += kCacheLine)
+    prefetch(reinterpret_cast<const void*>(line));
+}
+
+NB_INLINE void Copier::copy_span(const Span& span) const {
+  const Chunk& chunk = *span.chunk;
+  if (chunk.plain_rows && (span.rows == 1 || chunk.stride == row_bytes_)) {
+    const int64_t bytes = span.rows * row_bytes_;
+    if (bytes == 8) std::memcpy(span.to, span.from, 8);  // a label: spare it the call
+    else std::memcpy(span.to, span.from, bytes);
+  } else if (chunk.row_items == 1) {
+    chunk.copy_items(span.to, span.from, span.rows, chunk.stride, chunk.item_bytes);
+  } else {
+    for (int64_t row = 0; row < span.rows; ++row)
+      copy_axes(chunk, 0, span.to + row * row_bytes_, span.from + row * chunk.stride);
+  }
+}
+
+void Copier::fill_span(const Span& span) const {
+  const int64_t bytes = span.rows * row_bytes_;
+  if (fill_is_one_byte_) std::memset(span.to, *fill_item_, bytes);
+  else copier_of(item_bytes_)(span.to, fill_item_, bytes / item_bytes_, 0, item_bytes_);
+}
+
+}  // namespace batchline

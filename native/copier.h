@@ -1,0 +1,77 @@
+// The one primitive: copy spans of rows into a batch, widen them if asked, and fill the rest.
+#pragma once
+
+#include "arrays.h"
+
+namespace batchline {
+
+// Copies `count` items, `stride` bytes apart, to consecutive items at `to`.
+using CopyItems = void (*)(char* to, const char* from, int64_t count, int64_t stride, int64_t size);
+
+// One array's memory layout, reduced to the fewest loops that walk a row.
+struct Chunk {
+  Chunk(nb::handle source, bool widen);
+
+  struct Axis {
+    int64_t size, stride;
+  };
+  nb::object array;
+  const char* data;
+  int64_t rows, stride;    // of the first axis
+  int64_t item_bytes;      // as stored
+  int64_t out_item_bytes;  // as delivered
+  int64_t row_items;
+  std::vector<Axis> axes;  // within a row; never empty
+  bool plain_rows;         // a row is one memcpy
+  CopyItems copy_items;
+};
+
+// Collects spans whose bounds the caller has checked, then copies them: with prefetching, without
+// the GIL if they are large, and on several threads if they are very large.
+class Copier {
+ public:
+  // `fill_item` is one delivered item, and must outlive the copier.
+  Copier(int64_t expected_spans, int64_t row_bytes, const char* fill_item = nullptr,
+         int64_t item_bytes = 0);
+
+  void copy(const Chunk& chunk, int64_t first, int64_t rows, char* to) {
+    for (; rows > piece_rows_; first += piece_rows_, rows -= piece_rows_) {
+      add(&chunk, chunk.data + first * chunk.stride, to, piece_rows_);
+      to += piece_rows_ * row_bytes_;
+    }
+    if (rows) add(&chunk, chunk.data + first * chunk.stride, to, rows);
+  }
+  void fill(int64_t rows, char* to) {
+    if (rows) add(nullptr, nullptr, to, rows);
+  }
+  void finish();
+
+ private:
+  struct Span {
+    const Chunk* chunk;  // null for a fill
+    const char* from;
+    char* to;
+    int64_t rows;
+  };
+  static constexpr size_t kMaxSpans = 1 << 16;  // bounds the memory that planning takes
+
+  void add(const Chunk* chunk, const char* from, char* to, int64_t rows) {
+    spans_.push_back({chunk, from, to, rows});
+    rows_ += rows;
+    if (spans_.size() == kMaxSpans) finish();
+  }
+  void run(size_t begin, size_t end) const;
+  void run_on_threads(int64_t threads) const;
+  void prefetch_span(const Span& span) const;
+  void copy_span(const Span& span) const;
+  void fill_span(const Span& span) const;
+
+  std::vector<Span> spans_;
+  int64_t rows_ = 0, row_bytes_;
+  int64_t piece_rows_;  // long spans are cut up, so that threads can share them
+  const char* fill_item_;
+  int64_t item_bytes_;
+  bool fill_is_one_byte_;
+};
+
+}  // namespace batchline

@@ -1,0 +1,51 @@
+// The bindings. src/batchline/_native.pyi documents them.
+#define BATCHLINE_IMPORTS_NUMPY
+#include "permutation.h"
+#include "sequences.h"
+
+namespace batchline {
+namespace {
+
+// The ints at `indices` of a Python list, read in place.
+nb::object lookup(const nb::list& items, nb::handle given) {
+  const Integers indices(given);
+  nb::object out = empty(dtype_of(NPY_INT64), {indices.size()});
+  int64_t* values = data_of<int64_t>(out);
+  const auto item = [&](int64_t i) {
+    return PyList_GET_ITEM(items.ptr(), checked_row(indices[i], items.size()));
+  };
+  for (int64_t i = 0; i < indices.size(); ++i) prefetch(item(i));
+  for (int64_t i = 0; i < indices.size(); ++i) {
+    PyObject* number = item(i);
+    if (!PyLong_CheckExact(number) && Py_TYPE(number) != &PyInt64ArrType_Type)
+      throw nb::type_error("the list must hold ints");
+    values[i] = PyLong_AsLongLong(number);
+    if (values[i] == -1 && PyErr_Occurred()) throw nb::python_error();
+  }
+  return out;
+}
+
+}  // namespace
+}  // namespace batchline
+
+NB_MODULE(_native, module) {
+  using namespace batchline;
+  using namespace nb::literals;
+  if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+  nb::set_leak_warnings(false);  // a dataset that is alive at exit is no leak
+
+  nb::class_<Store>(module, "Store")
+      .def(nb::init<const nb::list&, bool>(), "arrays"_a, "widen"_a = false)
+      .def("__len__", &Store::rows)
+      .def("take", &Store::take)
+      .def("windows", &Store::windows)
+      .def("copy_spans", &Store::copy_spans);
+  nb::class_<Sequences>(module, "Sequences")
+      .def(nb::init<const Store&, const nb::list&>())
+      .def("__len__", &Sequences::rows)
+      .def("spans", &Sequences::spans)
+      .def("pad", &Sequences::pad)
+      .def("strings", &Sequences::strings);
+  module.def("lookup", &lookup);
+  module.def("permute", &permute);
+}

@@ -1,0 +1,1 @@
+"""The loader behind both front ends: the only part that knows where a run stands."""

@@ -1,0 +1,1 @@
+"""Executors: where batches are made. They know neither data nor epochs."""

@@ -1,0 +1,67 @@
+"""What the batch samplers share: each is a function from (seed, epoch) to a list of batches."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from batchline.errors import whole_number
+from batchline.kernels import Indices
+from batchline.seeding import derive_key
+from batchline.tensors import loaded_torch
+
+
+class Batches(NamedTuple):
+    """An epoch's batches: batch `k` is `rows[offsets[k] : offsets[k + 1]]`."""
+
+    rows: Indices
+    offsets: Indices
+
+
+class PlannedSampler(ABC):
+    """A batch sampler whose epochs are computed whole, from a key.
+
+    A seeded loader asks for `_batches` and does the sharding and resuming itself. Any other loader
+    iterates, and each pass is the next epoch.
+    """
+
+    def __init__(self, seed: int | None) -> None:
+        self.seed = None if seed is None else whole_number("seed", seed, minimum=0)
+        self._fallback_seed = _draw_seed() if seed is None else self.seed
+        self._epoch = 0
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The number of batches, which is the same for every seed and epoch."""
+
+    @abstractmethod
+    def _plan(self, key: int) -> Batches:
+        """The batches that `key` selects. Saved states rely on them: they must never change."""
+
+    @abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """Whatever decides `_plan`, as a few JSON values. A state must match them to be loaded."""
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. Without this call, epochs advance by themselves."""
+        self._epoch = whole_number("epoch", epoch, minimum=0)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        # A generator, because torch's loader makes iterators that it never starts.
+        rows, offsets = self._next_batches()
+        for number in range(len(offsets) - 1):
+            yield rows[offsets[number] : offsets[number + 1]].tolist()
+
+    def _next_batches(self) -> Batches:
+        self._epoch += 1
+        return self._batches(self._fallback_seed, self._epoch - 1)
+
+    def _batches(self, loader_seed: Any, epoch: int) -> Batches:
+        seed = loader_seed if self.seed is None else self.seed
+        return self._plan(derive_key(seed, epoch, "sampler"))
+
+
+def _draw_seed() -> int:
+    """From torch's generator where there is one, so that ranks that seeded it alike agree."""
+    torch = loaded_torch()
+    return int(torch.randint(1 << 62, (), device="cpu")) if torch else secrets.randbits(62)

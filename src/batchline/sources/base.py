@@ -1,0 +1,243 @@
+"""The contract of a source, and views of one."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections import UserList
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from batchline.errors import warn
+from batchline.kernels import Array, Indices, Store, checked_rows
+from batchline.sources.splits import split_rows
+from batchline.structure import Padded, children, is_text, rebuild
+from batchline.tensors import is_tensor
+
+
+class Work(IntEnum):
+    """What fetching a batch involves, which decides where it may run and what must be seeded."""
+
+    GATHER = 0
+    """Copying, with no randomness and no side effects. Needs no workers and no seeding."""
+    DECODE = 1
+    """Our own code: it releases the GIL, and takes its randomness from `batchline.seeding`."""
+    USER = 2
+    """Anything else."""
+
+
+class Source(ABC):
+    """A dataset that fetches a whole batch in one call.
+
+    Subclasses define `__len__` and `take`. A source is also an ordinary map-style dataset, whose
+    `source[i]` is one unpadded row.
+
+    Examples:
+        >>> class Squares(Source):
+        ...     def __len__(self):
+        ...         return 10
+        ...
+        ...     def take(self, indices):
+        ...         return {"x": indices, "y": indices**2}
+        >>> int(Squares()[3]["y"])
+        9
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "_work" not in vars(cls):  # a subclass may do anything, whatever its parent promised
+            cls._work = Source._work  # type: ignore[method-assign]
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The number of rows."""
+
+    @abstractmethod
+    def take(self, indices: Indices) -> Any:
+        """The batch of these rows: arrays, `Padded` or lists of strings, in dicts and tuples.
+
+        The loader passes a flat int64 array, and hands the result on as the caller's own: return
+        fresh memory, not a view of the dataset.
+        """
+
+    def select(self, indices: Any) -> "Source":
+        """A view of some rows, given by their numbers, a slice or a boolean mask."""
+        return View(self, selected_rows(indices, len(self)))
+
+    def split(
+        self,
+        fractions: Sequence[float],
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        stratify: Any = None,
+        groups: Any = None,
+        gap: int = 0,
+    ) -> list[Any]:
+        """Views that share no row, one for each fraction.
+
+        Args:
+            fractions: Shares that add up to 1, or numbers of rows that add up to all of them.
+            shuffle: False cuts the rows into consecutive parts, as a time series needs.
+            seed: The same seed gives the same split, in every release.
+            stratify: A label for each row, or a column's name. Each part gets its share of every
+                label.
+            groups: A label for each row, or a column's name. A group's rows stay in one part, so
+                the sizes are approximate.
+            gap: Rows left out between consecutive parts. Needs `shuffle=False`.
+        """
+        stratify, groups = (self[by] if isinstance(by, str) else by for by in (stratify, groups))
+        parts = split_rows(len(self), fractions, shuffle, seed, stratify, groups, gap)
+        if shuffle and groups is None and (overlap := self._overlap()):
+            warn(
+                "These windows overlap, so a shuffled split leaks the same steps into every part. "
+                f"Use split(shuffle=False, gap={overlap})."
+            )
+        return [self.select(rows) for rows in parts]
+
+    def __getitem__(self, index: Any) -> Any:
+        return _first_row(self.take(checked_rows([operator.index(index)], len(self))))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
+        return Rows(self, indices)
+
+    def _work(self) -> Work:
+        return Work.USER
+
+    def _overlap(self) -> int:
+        """How many of the following rows share data with a row."""
+        return 0
+
+    def _check_loader(self, *, rows_per_step: int | None, sequential: bool, skipping: bool) -> None:  # noqa: B027
+        """Raise if a loader with these settings would make wrong batches of this source.
+
+        Args:
+            rows_per_step: `batch_size * world_size`, or None without a `batch_size`.
+            sequential: Whether rows come in their own order: no shuffle and no sampler.
+            skipping: Whether `on_error="skip"`.
+        """
+
+
+def takes_batches(dataset: object) -> bool:
+    """Whether `dataset` is a source whose `take` has not been overtaken by a later `__getitem__`."""
+    if not isinstance(dataset, Source):
+        return False
+    for kind in type(dataset).__mro__:
+        if "take" in vars(kind):
+            return True
+        if "__getitem__" in vars(kind):
+            break
+    return False
+
+
+class Rows(UserList[Any]):
+    """What a stock torch loader gets from a source: a list of rows that is read only if needed.
+
+    `batchline.torch.collate` takes the batch from the source in one call instead.
+    """
+
+    def __init__(self, source: Any, indices: Sequence[int] | None = None) -> None:
+        self.source, self.indices = source, indices
+        if indices is None:  # UserList makes its slices and copies this way
+            super().__init__(source)
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "data":
+            raise AttributeError(name)
+        self.data = [self.source[index] for index in self.indices]  # type: ignore[union-attr]
+        return self.data
+
+    @property
+    def unread(self) -> bool:
+        return "data" not in vars(self)
+
+    def __copy__(self) -> Any:
+        return list(self)
+
+
+class Column(Source):
+    """A source with one value a row, which also converts to an array or a list."""
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        batch = self.take(np.arange(len(self)))
+        # NumPy's own string type would drop trailing NULs, and give each row the longest's size.
+        return np.asarray(batch, object if dtype is None and is_text(batch) else dtype)
+
+    def tolist(self) -> list[Any]:
+        """Every row, as Python values."""
+        batch = self.take(np.arange(len(self)))
+        return batch if isinstance(batch, list) else batch.tolist()  # type: ignore[no-any-return]
+
+    def select(self, indices: Any) -> "Column":
+        return ColumnView(self, selected_rows(indices, len(self)))
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        return [self[index] for index in indices]
+
+
+class View(Source):
+    """Some rows of another source."""
+
+    def __init__(self, source: Source, rows: Indices) -> None:
+        self._source, self._rows = source, rows
+        self._lookup = Store([rows]).take
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def take(self, indices: Indices) -> Any:
+        return self._source.take(self._lookup(indices))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._source[int(self._lookup([operator.index(index)])[0])]
+
+    @property
+    def lengths(self) -> Indices:
+        """The lengths of these rows, if the source has `lengths`."""
+        return self._source.lengths[self._rows]  # type: ignore[attr-defined,no-any-return]
+
+    def _work(self) -> Work:
+        return self._source._work()
+
+    def _overlap(self) -> int:
+        return self._source._overlap()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._source, self._rows)
+
+
+class ColumnView(View, Column):
+    """Some rows of a column."""
+
+    _work = View._work
+
+
+def selected_rows(selection: Any, size: int) -> Indices:
+    """Row numbers, a slice or a boolean mask, as a new array of row numbers."""
+    if isinstance(selection, slice):
+        selection = range(size)[selection]
+    if isinstance(selection, range):
+        selection = np.arange(selection.start, selection.stop, selection.step)
+    rows = np.array(selection.numpy(force=True) if is_tensor(selection) else selection)
+    if rows.dtype != bool:
+        return checked_rows(rows, size)
+    if rows.shape != (size,):
+        raise ValueError(f"a mask needs one entry for each of the {size} rows, not {rows.shape}")
+    return np.flatnonzero(rows)
+
+
+def _first_row(batch: Any) -> Any:
+    if isinstance(batch, Padded):
+        return batch.values[0][batch.mask[0]]
+    items = children(batch)
+    if items is None or (type(batch) is list and len(batch) == 1 and not _is_batch(batch[0])):
+        return batch[0]
+    return rebuild(batch, [_first_row(item) for item in items])
+
+
+def _is_batch(value: Any) -> bool:
+    return getattr(value, "ndim", 0) > 0 or children(value) is not None

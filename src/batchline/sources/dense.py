@@ -1,0 +1,56 @@
+"""Columns whose rows all have one shape."""
+
+import operator
+from typing import Any
+
+from batchline.kernels import Indices, checked_rows
+from batchline.sources.base import Column, Work
+from batchline.sources.buffer import Buffer
+from batchline.tensors import is_plain_tensor, is_tensor, loaded_torch
+
+
+class Dense(Column):
+    """Rows gathered by the kernel. Batches are tensors if the buffer was made of tensors."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self._take, self._finish = buffer.store.take, buffer.finish
+
+    def __len__(self) -> int:
+        return len(self.buffer)
+
+    def take(self, indices: Indices) -> Any:
+        return self._finish(self._take(indices))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._finish(self._take([operator.index(index)]))[0]
+
+    def _work(self) -> Work:
+        return Work.GATHER
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dense, (self.buffer,)
+
+
+class TensorColumn(Column):
+    """A tensor that only torch can index: on a GPU, sparse, or part of an autograd graph."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+
+    def __len__(self) -> int:
+        return int(self.tensor.shape[0])
+
+    def take(self, indices: Indices) -> Any:
+        rows = checked_rows(indices, len(self))  # a GPU would answer a bad index by aborting
+        return self.tensor.index_select(0, loaded_torch().tensor(rows, device=self.tensor.device))
+
+    def _work(self) -> Work:
+        return Work.GATHER
+
+
+def dense_column(data: Any) -> Column:
+    """A column over an array or a tensor, which is not copied."""
+    if is_tensor(data) and not (is_plain_tensor(data) and data.is_cpu):
+        return TensorColumn(data)
+    return Dense(Buffer([data]))

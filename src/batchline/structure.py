@@ -1,0 +1,117 @@
+"""The shape of a batch: nested containers, with arrays or `Padded` triples at the leaves."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchline.tensors import is_tensor, loaded_torch
+
+
+class Padded(NamedTuple):
+    """A batch of sequences, padded to the longest of them.
+
+    Attributes:
+        values: Shape (batch, time, features...).
+        lengths: int64, shape (batch,).
+        mask: bool, shape (batch, time). True where a step is real. It comes from the lengths, so
+            data that equals the pad value stays real.
+    """
+
+    values: Any
+    lengths: Any
+    mask: Any
+
+    @property
+    def padding_mask(self) -> Any:
+        """True where a step is padding, as torch's attention layers want it."""
+        return ~self.mask
+
+    def to(self, device: Any, *, non_blocking: bool = False) -> "Padded":
+        """Tensors on `device`. The lengths stay on the CPU, where torch's RNN helpers need them."""
+        if not is_tensor(self.values):
+            raise TypeError("Padded.to needs tensors: use batchline.torch.DataLoader to get them")
+        values = self.values.to(device, non_blocking=non_blocking)
+        mask = self.mask.to(values.device, non_blocking=non_blocking)
+        return Padded(values, self.lengths, mask)
+
+
+def rebuild(container: Any, items: list[Any]) -> Any:
+    """A container of the same type as `container`, holding `items` in place of its values."""
+    kind = type(container)
+    if kind is list:
+        return items
+    if kind is dict:
+        return dict(zip(container, items, strict=True))
+    if isinstance(container, tuple) and hasattr(container, "_fields"):
+        return kind(*items)
+    if isinstance(container, Mapping):
+        pairs = dict(zip(container, items, strict=True))
+        if not isinstance(container, MutableMapping):
+            return pairs
+        clone = copy.copy(container)
+        clone.update(pairs)
+        return clone
+    if isinstance(container, tuple | list):
+        return kind(items)
+    clone = copy.copy(container)
+    for field, item in zip(dataclasses.fields(container), items, strict=True):
+        object.__setattr__(clone, field.name, item)
+    return clone
+
+
+def children(value: Any) -> list[Any] | None:
+    """What a mapping, tuple, list or dataclass holds. None for anything else."""
+    if isinstance(value, tuple | list):
+        return list(value)
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return None
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any, whole: type | tuple[()] = ()) -> Any:
+    """`value` with `function` applied to each leaf. Instances of `whole` count as leaves."""
+    items = None if isinstance(value, whole) else children(value)
+    if items is None:
+        return function(value)
+    return rebuild(value, [map_leaves(function, item, whole) for item in items])
+
+
+def leaves(value: Any, whole: type | tuple[()] = ()) -> Iterator[Any]:
+    """Each leaf of `value`, in order. Instances of `whole` count as leaves."""
+    items = None if isinstance(value, whole) else children(value)
+    if items is None:
+        yield value
+    else:
+        for item in items:
+            yield from leaves(item, whole)
+
+
+def to_tensors(batch: Any) -> Any:
+    """`batch` with its arrays turned into tensors that share their memory.
+
+    Times become int64 counts of their unit, and arrays of text or objects become lists.
+    """
+    kind = type(batch)
+    if kind is np.ndarray:
+        try:
+            return loaded_torch().from_numpy(batch)
+        except TypeError:
+            return to_tensors(batch.view(np.int64)) if batch.dtype.kind in "mM" else batch.tolist()
+    if kind is dict:
+        return {name: to_tensors(item) for name, item in batch.items()}
+    if kind is Padded:
+        return tuple.__new__(Padded, map(to_tensors, batch))
+    if kind is tuple:
+        return tuple(map(to_tensors, batch))
+    items = None if is_text(batch) else children(batch)
+    return batch if items is None else rebuild(batch, [to_tensors(item) for item in items])
+
+
+def is_text(batch: Any) -> bool:
+    """Whether `batch` is a batch of strings, and not a list of columns."""
+    return type(batch) is list and bool(batch) and isinstance(batch[0], str | bytes | None)

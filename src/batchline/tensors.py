@@ -1,0 +1,61 @@
+"""Handling tensors without importing torch: whoever hands us one has imported it already."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+
+def loaded_torch() -> Any:
+    """The torch module if the program has imported it, else None."""
+    return sys.modules.get("torch")
+
+
+def is_tensor(value: object) -> bool:
+    torch = loaded_torch()
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether `value` is an exact, dense tensor that says all it has to say in its memory."""
+    torch = loaded_torch()
+    return (
+        torch is not None
+        and type(value) is torch.Tensor
+        and value.layout is torch.strided
+        and not (value.requires_grad or value.is_nested or value.is_quantized)
+        and not (value.is_conj() or value.is_neg())
+    )
+
+
+def memory_of(tensor: Any) -> np.ndarray[Any, Any]:
+    """A plain CPU tensor's memory as an array: of integers, if NumPy lacks the dtype."""
+    memory: np.ndarray[Any, Any]
+    try:
+        memory = tensor.numpy()
+    except TypeError:
+        memory = tensor.view(getattr(loaded_torch(), f"int{8 * tensor.itemsize}")).numpy()
+    return memory
+
+
+def tensor_maker(dtype: Any, stored: np.dtype[Any]) -> Callable[[Any], Any]:
+    """The inverse of `memory_of`, for tensors of `dtype` whose memory reads as `stored`."""
+    from_numpy: Callable[[Any], Any] = loaded_torch().from_numpy
+    return from_numpy if str(dtype) == f"torch.{stored}" else partial(_reinterpret, dtype)
+
+
+def _reinterpret(dtype: Any, array: Any) -> Any:
+    return loaded_torch().from_numpy(array).view(dtype)
+
+
+def to_array(tensor: Any) -> Any:
+    """A tensor's values as a NumPy array."""
+    try:
+        return tensor.numpy(force=True)
+    except TypeError as error:
+        raise TypeError(
+            f"NumPy cannot hold this tensor ({error}). Convert it first, with .float() or "
+            ".to_dense(), or use batchline.torch.DataLoader."
+        ) from None

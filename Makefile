@@ -1,0 +1,50 @@
+# Every target sets up what it needs. PYTHON chooses the interpreter for new environments.
+PYTHON ?= python3
+VENV ?= .venv
+BENCH_VENV ?= .venv-bench
+TORCH ?= 2.13.0
+BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard native/*)
+
+.PHONY: demo test lint bench docs sanitize clean
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/sequence_classifier.py
+
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# ONLY="dense sequences" runs some workloads. torchvision needs the newer torch.
+bench: $(BENCH_VENV)/.bench
+	$(BENCH_VENV)/bin/python -m benchmarks $(ONLY)
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
+# The kernel's tests, against a build with AddressSanitizer and UndefinedBehaviorSanitizer.
+sanitize:
+	$(PYTHON) -m venv build/sanitize
+	build/sanitize/bin/pip install -q -c constraints.txt -Ccmake.define.BATCHLINE_SANITIZE=ON \
+		. hypothesis pytest pytest-timeout
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		build/sanitize/bin/pytest --capture=sys tests/test_kernels.py
+
+clean:
+	rm -rf $(VENV) $(BENCH_VENV) build dist site
+
+$(VENV)/.examples $(VENV)/.dev $(VENV)/.docs: $(VENV)/.%: $(BUILD_INPUTS)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c constraints.txt torch==$(TORCH) -e '.[$*]'
+	touch $@
+
+$(BENCH_VENV)/.bench: $(BUILD_INPUTS)
+	test -x $(BENCH_VENV)/bin/pip || $(PYTHON) -m venv $(BENCH_VENV)
+	$(BENCH_VENV)/bin/pip install -q -c constraints.txt torch==2.14.1 -e '.[bench]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Speed and memory, beside other loaders. Run them with `make bench`."""

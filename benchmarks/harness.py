@@ -1,0 +1,108 @@
+"""Timing contenders in turns, and recording what came out.
+
+A workload checks that its contenders give the same data, calls `race`, then calls `record`. Every
+figure is a cost: lower is better. A contender is named "library" or "library: setting", and each
+library counts at its best setting.
+"""
+
+import gc
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "build" / "benchmarks"
+SHARED = Path(os.environ.get("BATCHLINE_SHARED", ROOT.parent / "shared"))
+OURS = "batchline"
+SCALES = {"s": 1, "ms": 1e3, "µs": 1e6}
+
+
+def shared(name: str) -> Path:
+    """Real data, such as `shared("data/olid")`. Without it the workload ends, and says why."""
+    if not (SHARED / name).exists():
+        print(f"skipped: {name} is not in the folder that BATCHLINE_SHARED names")
+        sys.exit(0)
+    return SHARED / name
+
+
+def epoch(loader: Iterable[object]) -> Callable[[], int]:
+    """A contender that runs one whole epoch of `loader`, and counts batches."""
+
+    def run() -> int:
+        batches = 0
+        for _ in loader:
+            batches += 1
+        return batches
+
+    return run
+
+
+def race(
+    contenders: Mapping[str, Callable[[], int]],
+    unit: str = "µs",
+    rounds: int = 7,
+    patience_s: float = 2.0,
+) -> dict[str, float]:
+    """The median time, in `unit`, that each contender takes for one of the things it counts.
+
+    Contenders take turns, so that a drift in the machine's speed reaches all of them. One that has
+    used `patience_s` sits the remaining rounds out.
+    """
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    spent = dict.fromkeys(contenders, 0.0)
+    for _ in range(rounds):
+        gc.collect()
+        for name, run in contenders.items():
+            if spent[name] < patience_s:
+                start = time.perf_counter()
+                count = run()
+                elapsed = time.perf_counter() - start
+                spent[name] += elapsed
+                times[name].append(elapsed / count * SCALES[unit])
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def record(
+    work: str,
+    unit: str,
+    figures: Mapping[str, float],
+    *,
+    speedups: Mapping[str, float] | None = None,
+    at_most: float | None = None,
+) -> None:
+    """Print and save one row of results, with a verdict on each target.
+
+    Args:
+        work: What was done.
+        unit: Of the figures, such as "µs a batch" or "MB".
+        figures: Each contender's cost.
+        speedups: For some peers, the least ratio of their cost to ours that meets the target.
+        at_most: A target for our own figure.
+    """
+    best: dict[str, tuple[float, str]] = {}
+    for name, figure in figures.items():
+        library, _, setting = name.partition(": ")
+        best[library] = min(best.get(library, (figure, setting)), (figure, setting))
+    ours = best[OURS][0]
+    targets = [
+        (f"{least:.3g}× {peer}", best[peer][0] >= least * ours)
+        for peer, least in (speedups or {}).items()
+    ]
+    if at_most is not None:
+        targets.append((f"at most {at_most:g}", ours <= at_most))
+
+    print(f"\n{work} ({unit})")
+    for name, figure in figures.items():
+        print(f"  {name:<44}{figure:>12,.2f}" + (f"{figure / ours:>10.2f}×" if ours > 0 else ""))
+    for target, met in targets:
+        print(f"  target {target}: {'met' if met else 'MISSED'}", flush=True)
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    _rows.append({"work": work, "unit": unit, "best": best, "targets": targets})
+    (RESULTS / f"{Path(sys.argv[0]).stem}.json").write_text(json.dumps(_rows, indent=1))
+
+
+_rows: list[dict[str, object]] = []

@@ -1,5 +1,6 @@
 """Sequences of varying length, padded as they are batched."""
 
+import contextlib
 import copy
 import operator
 import sys
@@ -13,6 +14,7 @@ from batchline.errors import whole_number
 from batchline.kernels import Array, Indices, Sequences, Store
 from batchline.sources.base import Source, Work, selected_rows
 from batchline.sources.buffer import Buffer, by_reference
+from batchline.sources.exact import check_exact
 from batchline.structure import Padded
 from batchline.tensors import is_plain_tensor, is_tensor, loaded_torch, memory_of
 
@@ -47,9 +49,10 @@ class Ragged(Source):
         side: Side = "right",
     ) -> None:
         rows = list(sequences)
-        offsets = np.zeros(len(rows) + 1, np.int64)
-        np.cumsum(_lengths_of(rows), out=offsets[1:])
+        offsets = _offsets_of(rows)
         values = _concatenate(rows, offsets)
+        if is_tensor(values):
+            values = _plain(values)
         if dtype is not None:
             values = _cast(values, dtype, offsets)
         self._set_up(Buffer([values]), [offsets], pad_value, max_length, side)
@@ -163,47 +166,70 @@ class Ragged(Source):
         self._sequences = Sequences(self._values.store, self._offsets)
 
 
-def _lengths_of(rows: Sequence[Any]) -> Indices:
+def pad_rows(rows: list[Any], pad_value: Any) -> Padded:
+    """`rows` as one batch. Tensors keep their device and their place in an autograd graph."""
+    offsets = _offsets_of(rows)
+    steps = _concatenate(rows, offsets)
+    everything = np.arange(len(rows))
+    if not is_tensor(steps) or (is_plain_tensor(steps) and steps.is_cpu):
+        return Ragged._from_chunks(Buffer([steps]), [offsets], pad_value).take(everything)
+    torch = loaded_torch()
+    Buffer([torch.empty(0, dtype=steps.dtype, device="cpu")]).encode("pad_value", pad_value)
+    # Pad the steps' numbers instead, with the number of one more step that holds the pad value.
+    numbers = Buffer([torch.arange(len(steps), device="cpu")])
+    batch = Ragged._from_chunks(numbers, [offsets], len(steps)).take(everything).to(steps.device)
+    steps = torch.cat([steps, steps.new_full((1, *steps.shape[1:]), pad_value)])
+    return batch._replace(values=steps[batch.values])
+
+
+def _offsets_of(rows: Sequence[Any]) -> Indices:
     try:
-        return np.fromiter(map(len, rows), np.int64, len(rows))
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     except TypeError:
         for number, row in enumerate(rows):
             if not hasattr(row, "__len__") or getattr(row, "ndim", 1) == 0:
-                raise TypeError(f"row {number} is not a sequence: {row!r}") from None
+                raise TypeError(f"row {number} is not a sequence: {row!r:.60}") from None
         raise
+    offsets = np.zeros(len(rows) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
 
 
 def _concatenate(rows: list[Any], offsets: Indices) -> Any:
     """The steps of all rows, in one array or tensor. Empty rows have no say in dtype or shape."""
     if all(type(row) in (list, tuple) for row in rows):  # many times faster than an array a row
-        try:
+        with contextlib.suppress(ValueError):  # the loop below finds the row at fault
             values = np.array(list(chain.from_iterable(rows)), None if offsets[-1] else np.int64)
             if values.dtype.kind in "biufc":
+                check_exact(rows, values)
                 return values
-        except ValueError:
-            pass  # the loop below finds the row at fault
     numbers = np.flatnonzero(np.diff(offsets)).tolist() or [
         max(range(len(rows)), key=lambda number: getattr(rows[number], "ndim", 0))
     ]
     tensors = all(is_tensor(rows[number]) for number in numbers)
     parts = [rows[number] if tensors else _as_steps(rows[number], number) for number in numbers]
+    step_shape = parts[0].shape[1:]
     for number, part in zip(numbers, parts, strict=True):
-        if part.shape[1:] != parts[0].shape[1:]:
+        if part.shape[1:] != step_shape:
             raise ValueError(
                 f"row {number} has shape {tuple(part.shape)}, but row {numbers[0]} has "
                 f"{tuple(parts[0].shape)}. Only the first axis may vary: put time first."
             )
-    return _plain(loaded_torch().cat(parts)) if tensors else np.concatenate(parts)
+    values = loaded_torch().cat(parts) if tensors else np.concatenate(parts)
+    check_exact(rows, values)
+    return values
 
 
 def _as_steps(row: Any, number: int) -> Array:
+    if isinstance(row, np.ma.MaskedArray):
+        raise TypeError(f"row {number} is a masked array, and would lose its mask: call .filled()")
     try:
         steps = np.asarray(row)
     except ValueError:
         raise ValueError(f"the steps of row {number} differ in shape") from None
     if steps.dtype.kind not in "biufc":
         raise TypeError(
-            f"row {number} is not made of numbers: {str(row)[:60]!r}. Turn words into ids with a "
+            f"row {number} is not made of numbers: {row!r:.60}. Turn words into ids with a "
             "Vocabulary, and replace missing values."
         )
     return steps

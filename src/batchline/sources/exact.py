@@ -1,0 +1,59 @@
+"""Noticing when rows of several types lose something by sharing one dtype."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchline.tensors import is_tensor
+
+_EXACT_IN_FLOAT64 = 2**53
+
+
+def check_exact(rows: Sequence[Any], joined: Any) -> None:
+    """Raise if stacking or concatenating `rows` into `joined` spoiled an integer.
+
+    Integers may become floats only beside other floats, and only if they keep their values.
+    """
+    if is_tensor(joined):
+        _check_tensors(rows, joined.dtype)
+    elif joined.dtype.kind in "fc" and joined.size:
+        _check_numbers(rows, joined)
+
+
+def _check_tensors(rows: Sequence[Any], dtype: Any) -> None:
+    for number, row in enumerate(rows):
+        if is_tensor(row) and row.dtype != dtype and not row.is_floating_point():
+            changed = row.to(dtype).real.to(row.dtype) != row
+            if changed.any():
+                raise _spoiled(number, row[changed][0].item(), dtype)
+
+
+def _check_numbers(rows: Sequence[Any], joined: Any) -> None:
+    if all(hasattr(row, "dtype") and row.dtype == joined.dtype for row in rows):
+        return
+    if all(isinstance(value, int) for _, value in _numbers(rows)):
+        number, value = max(_numbers(rows), key=lambda pair: pair[1])
+        raise TypeError(
+            f"row {number} holds {value}, and the rows mix signed with unsigned 64-bit integers. "
+            "Give them all one dtype, or keep such ids as strings."
+        )
+    sizes = np.abs(joined)
+    if (np.isfinite(sizes) & (sizes >= np.float64(_EXACT_IN_FLOAT64))).any():
+        for number, value in _numbers(rows):
+            if isinstance(value, int) and float(value) != value:
+                raise _spoiled(number, value, joined.dtype)
+
+
+def _numbers(rows: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+    """Every number in `rows` as a Python one, after the number of its row."""
+    for number, row in enumerate(rows):
+        for value in np.asarray(row, object).flat:
+            yield number, value.item() if hasattr(value, "item") else value
+
+
+def _spoiled(number: int, value: int, dtype: Any) -> TypeError:
+    return TypeError(
+        f"row {number} holds {value}, which {dtype}, the dtype of the other values, would round. "
+        "Give them all one dtype."
+    )

@@ -1,5 +1,6 @@
 // The bindings. src/batchline/_native.pyi documents them.
 #define BATCHLINE_IMPORTS_NUMPY
+#include "packing.h"
 #include "permutation.h"
 #include "sequences.h"
 
@@ -46,6 +47,7 @@ NB_MODULE(_native, module) {
       .def("spans", &Sequences::spans)
       .def("pad", &Sequences::pad)
       .def("strings", &Sequences::strings);
+  module.def("best_fit", &best_fit);
   module.def("lookup", &lookup);
   module.def("permute", &permute);
 }

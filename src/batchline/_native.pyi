@@ -34,6 +34,9 @@ class Sequences:
     def strings(self, indices: ArrayLike, decode: bool, /) -> list[Any]:
         """These rows of a store of bytes: decoded from UTF-8, or as `bytes`."""
 
+def best_fit(sizes: ArrayLike, capacity: int, /) -> NDArray[np.int64]:
+    """The bin of each size, when each in turn goes into the fullest bin that can still take it."""
+
 def lookup(items: list[int], indices: ArrayLike, /) -> NDArray[np.int64]:
     """The ints at `indices` of a list. Any other item is a TypeError."""
 

@@ -4,9 +4,18 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from batchline._native import Sequences, Store, lookup, permute
+from batchline._native import Sequences, Store, best_fit, lookup, permute
 
-__all__ = ["Array", "Indices", "Sequences", "Store", "checked_rows", "lookup", "permute"]
+__all__ = [
+    "Array",
+    "Indices",
+    "Sequences",
+    "Store",
+    "best_fit",
+    "checked_rows",
+    "lookup",
+    "permute",
+]
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Indices: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]

@@ -1,0 +1,167 @@
+"""Sliding windows over a series, which is never unfolded in memory."""
+
+from typing import Any
+
+import numpy as np
+
+from batchline.errors import warn, whole_number
+from batchline.kernels import Array, Indices, checked_rows
+from batchline.sources.base import Source, Work
+from batchline.sources.buffer import Buffer
+from batchline.sources.ragged import Ragged
+from batchline.sources.series import delivered_as, holds_ids, steps_of
+
+
+class Windows(Source):
+    """Every run of `length` steps in a series, batched as (batch, length, features...).
+
+    With a `horizon` or `targets`, a batch is the pair `(past, future)`.
+
+    Args:
+        series: An array, tensor or column with time first. It is not copied, and may be mapped. A
+            `Ragged` holds many series, and no window crosses from one to the next.
+        length: Steps in a window.
+        horizon: How many of the steps that follow a window make up its future.
+        targets: What the future is taken from: features of `series` (a number, a slice or a list
+            of distinct numbers), or another series with the same steps. With no horizon, it is
+            taken over the window's own steps, as for tagging or next-token prediction.
+        stride: Steps from the start of one window to the start of the next.
+        dtype: The dtype in which `series` is delivered. By default its own, except that a flat
+            series of integers is taken for ids and becomes int64.
+
+    Examples:
+        >>> windows = Windows(range(10), 3, horizon=2, stride=2)
+        >>> past, future = windows.take([0, 2])
+        >>> len(windows), past.tolist(), future.tolist()
+        (3, [[0, 1, 2], [4, 5, 6]], [[3, 4], [7, 8]])
+
+    Only whole windows are made. Neighbours overlap, so divide them with `split(shuffle=False,
+    gap=windows.overlap)`: a shuffled split leaks, and warns.
+    """
+
+    def __init__(
+        self,
+        series: Any,
+        length: int,
+        *,
+        horizon: int = 0,
+        targets: Any = None,
+        stride: int = 1,
+        dtype: Any = None,
+    ) -> None:
+        self.length = whole_number("length", length)
+        self.horizon = whole_number("horizon", horizon, minimum=0)
+        self.stride = whole_number("stride", stride)
+        self._past, starts, sizes = _runs("series", series, dtype)
+        counts = self._count_windows(sizes)
+        self._ends = np.cumsum(counts)
+        self._size = int(self._ends[-1])
+        # Window i, of series s, starts at origins[s] + i * stride.
+        behind = (self._ends - counts) * self.stride
+        self._past_origins = starts - behind
+
+        self._features = _named_features(targets, self._past, int(sizes.sum()))
+        self._future = self._past if self.horizon or targets is not None else None
+        if targets is not None and self._features is None:
+            self._future, starts, target_sizes = _runs("targets", targets, None)
+            _check_aligned(sizes, target_sizes)
+        self._future_origins = starts - behind + (self.length if self.horizon else 0)
+
+    def _count_windows(self, sizes: Indices) -> Indices:
+        span = self.length + self.horizon
+        counts = np.maximum((sizes - span) // self.stride + 1, 0)
+        if not counts.any():
+            raise ValueError(
+                f"a window needs {span:,} steps (length + horizon), but the "
+                f"{'longest ' if len(sizes) > 1 else ''}series has {sizes.max(initial=0):,}. "
+                "Shorten the window, and check that time is the first axis."
+            )
+        if short := np.count_nonzero((counts == 0) & (sizes > 0)):
+            warn(
+                f"{short:,} of {len(sizes):,} series have fewer than {span:,} steps, and give no "
+                f"window. To leave them out quietly, pass series.select(series.lengths >= {span})."
+            )
+        return counts
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def overlap(self) -> int:
+        """How many later windows share a step with a window: the `gap` that a split needs."""
+        return (self.length + self.horizon - 1) // self.stride
+
+    def take(self, indices: Indices) -> Any:
+        rows = checked_rows(indices, self._size)
+        series = 0 if len(self._ends) == 1 else self._ends.searchsorted(rows, "right")
+        offsets = rows if self.stride == 1 else rows * self.stride
+        past = self._past.store.windows(offsets + self._past_origins[series], self.length)
+        if self._future is None:
+            return self._past.finish(past)
+        starts = offsets + self._future_origins[series]
+        future = self._future.store.windows(starts, self.horizon or self.length)
+        if self._features is not None:
+            future = future.take(self._features, axis=2)
+        return self._past.finish(past), self._future.finish(future)
+
+    def __repr__(self) -> str:
+        ahead = f" + {self.horizon}" if self.horizon else ""
+        return f"<{type(self).__name__}: {len(self):,} of {self.length}{ahead} steps>"
+
+    def _work(self) -> Work:
+        return Work.GATHER
+
+    def _overlap(self) -> int:
+        return self.overlap
+
+
+def _runs(name: str, series: Any, dtype: Any) -> tuple[Buffer, Indices, Indices]:
+    """The steps of one or many series, with each one's start and size."""
+    steps = steps_of(name, series)
+    if dtype is not None:
+        steps = delivered_as(steps, dtype)
+        stored = steps.chunks[0].dtype
+        if steps.dtype.kind not in "fc" and not np.can_cast(stored, steps.dtype):
+            raise TypeError(f"dtype={steps.dtype} cannot hold every {stored}: use a wider one")
+    elif holds_ids(steps) and np.can_cast(steps.dtype, np.int64):
+        steps = delivered_as(steps, np.int64)
+    if isinstance(series, Ragged):
+        return steps, *series._spans(np.arange(len(series)))
+    return steps, np.array([0]), np.array([len(steps)])
+
+
+def _named_features(targets: Any, series: Buffer, steps: int) -> Array | None:
+    """The features that `targets` names, or None if it is something else."""
+    if isinstance(targets, list | tuple | range):
+        numbers = 0 < len(targets) != steps and all(_is_number(item) for item in targets)
+        if not (numbers and series.row_shape and len(set(targets)) == len(targets)):
+            return None
+        targets = list(targets)
+    elif not (isinstance(targets, slice) or _is_number(targets)):
+        return None
+    count = series.row_shape[0] if series.row_shape else 0
+    try:
+        features = np.asarray(np.arange(count)[targets])
+        if features.size:
+            return features
+    except IndexError:
+        pass
+    raise ValueError(f"targets={targets!r:.40} is not among the {count} features of the series")
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is int or isinstance(value, np.integer)
+
+
+def _check_aligned(sizes: Indices, target_sizes: Indices) -> None:
+    if len(sizes) != len(target_sizes):
+        raise ValueError(
+            f"there are {len(sizes):,} series, but targets has {len(target_sizes):,}. Give both "
+            "as arrays, or both as a Ragged with the same lengths."
+        )
+    if (sizes != target_sizes).any():
+        row = int((sizes != target_sizes).argmax())
+        raise ValueError(
+            f"series{f' {row}' if len(sizes) > 1 else ''} has {sizes[row]:,} steps, but targets "
+            f"has {target_sizes[row]:,}. Give one target a step: Windows does the shifting."
+        )

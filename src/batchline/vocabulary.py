@@ -4,7 +4,7 @@ import json
 import os
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -42,6 +42,10 @@ class Vocabulary:
     def __init__(self, tokens: Iterable[Token], *, unknown: Token | None = None) -> None:
         if isinstance(tokens, set | frozenset):
             raise TypeError("a set's order changes from run to run: pass sorted(tokens)")
+        if isinstance(tokens, Mapping) and list(tokens.values()) != list(range(len(tokens))):
+            raise ValueError(
+                "a dict's ids would be lost: pass its tokens as a list, in order of id"
+            )
         self._tokens = tuple(map(_checked_token, _listed("tokens", tokens)))
         self._ids = {token: number for number, token in enumerate(self._tokens)}
         if len(self._ids) != len(self._tokens):
@@ -64,7 +68,7 @@ class Vocabulary:
         min_count: int = 1,
         max_size: int | None = None,
     ) -> Self:
-        """Count tokens, and number them: specials first, then by falling count, then by string order.
+        """Count tokens, and number them: specials, then by falling count, then in string order.
 
         Args:
             sequences: Lists of tokens, read once. For a column of labels, pass `[labels]`. Missing
@@ -145,7 +149,7 @@ class Vocabulary:
         return ids
 
     def decode(self, ids: Any) -> Any:
-        """The tokens of one id, or of an array, a tensor or lists of ids, nested in the same way."""
+        """The tokens of one id, or of an array, a tensor or lists of ids, nested alike."""
         if hasattr(ids, "tolist"):
             ids = ids.tolist()
         if isinstance(ids, Iterable) and not isinstance(ids, str):

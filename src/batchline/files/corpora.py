@@ -45,11 +45,12 @@ def _words(path: Path) -> list[str]:
 def _text(path: Path) -> str:
     data = path.read_bytes()
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "utf-16" if wide else "utf-8"
     try:
-        text = data.decode("utf-16" if wide else "utf-8").removeprefix("\ufeff")
-        fault = text.find("\0")  # valid UTF-8, but the mark of UTF-16 or of a binary file
+        text = data.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
-        text, fault = data.decode("latin-1"), error.start
+        text = data[: error.start].decode(encoding) + "\0"
+    fault = text.find("\0")  # also the mark of a binary file, or of UTF-16 with no BOM
     if fault >= 0:
         line = text.count("\n", 0, fault) + 1
         raise ValueError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")

@@ -33,10 +33,10 @@ def in_background(
         error = None
         try:
             while True:
-                if size:
-                    permits.get()
                 with reading:
                     number = next(numbers)
+                    if size and number >= size + threads:
+                        permits.get()  # each delivered result gives one
                     sample = _Stop if stopping else next(samples, _Stop)
                 if sample is _Stop:
                     break
@@ -44,14 +44,11 @@ def in_background(
         except BaseException as raised:
             error = raised
         results.put((number, _Stop(error)))
-        del error  # its traceback holds this frame
         with reading:
             samples.close()
 
     workers = []
     try:
-        for _ in range(size + threads):
-            permits.put(None)
         for _ in range(threads):
             workers.append(threading.Thread(target=work, name="batchline-reader", daemon=True))
             workers[-1].start()

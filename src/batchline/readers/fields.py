@@ -49,7 +49,7 @@ class Field:
             self.dtype, shape = np.dtype(dtype), tuple(shape)
         except (TypeError, ValueError):
             raise TypeError(
-                f"field {name!r} must be (dtype, shape), such as ('int64', [1]), not {description!r}"
+                f"field {name!r} must be (dtype, shape), like ('int64', [1]), not {description!r}"
             ) from None
         if self.dtype.kind not in "biufc":
             raise TypeError(f"field {name!r} must have a numeric dtype, not {self.dtype}")

@@ -81,7 +81,8 @@ class Integers {
 
  private:
   static bool is_ready(PyArrayObject* array) {
-    return PyArray_TYPE(array) == NPY_INT64 && PyArray_NDIM(array) == 1 && PyArray_ISCARRAY_RO(array);
+    return PyArray_TYPE(array) == NPY_INT64 && PyArray_NDIM(array) == 1 &&
+           PyArray_ISCARRAY_RO(array);
   }
 
   void convert() {

@@ -45,7 +45,7 @@ void convert_items(char* __restrict to, const char* __restrict from, int64_t cou
 }
 
 void copy_any_items(char* to, const char* from, int64_t count, int64_t stride, int64_t size) {
-  for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * size, from + i * stride, size);
+  for (int64_t i = 0; i < count; ++i) std::memmove(to + i * size, from + i * stride, size);
 }
 
 CopyItems copier_of(int64_t item_bytes) {
@@ -80,6 +80,14 @@ char* copy_axes(const Chunk& chunk, size_t axis, char* to, const char* from) {
   return to;
 }
 
+// The `data_ptr` method of the torch storage that owns an array's memory, if one does.
+nb::object storage_address_of(PyArrayObject* array) {
+  nb::handle owner = PyArray_BASE(array);
+  while (owner.is_valid() && PyArray_Check(owner.ptr())) owner = PyArray_BASE(as_array(owner));
+  if (!owner.is_valid() || !nb::hasattr(owner, "untyped_storage")) return {};
+  return owner.attr("untyped_storage")().attr("data_ptr");
+}
+
 }  // namespace
 
 Chunk::Chunk(nb::handle source, bool widen) : array(private_view(source)) {
@@ -87,7 +95,11 @@ Chunk::Chunk(nb::handle source, bool widen) : array(private_view(source)) {
   if (PyArray_NDIM(view) == 0) throw nb::value_error("an array with no axes has no rows");
   if (PyDataType_REFCHK(PyArray_DESCR(view)))
     throw nb::type_error("an array of Python objects cannot be copied as bytes");
+  if (PyArray_ITEMSIZE(view) == 0) throw nb::type_error("the dtype has no size");
   data = PyArray_BYTES(view);
+  storage_address = storage_address_of(view);
+  if (storage_address.is_valid())
+    storage_offset = reinterpret_cast<uintptr_t>(data) - nb::cast<uintptr_t>(storage_address());
   rows = PyArray_DIM(view, 0);
   stride = PyArray_STRIDE(view, 0);
   item_bytes = PyArray_ITEMSIZE(view);
@@ -105,6 +117,11 @@ Chunk::Chunk(nb::handle source, bool widen) : array(private_view(source)) {
   }
   if (axes.empty()) axes.push_back({1, item_bytes});
   plain_rows = !widen && axes.size() == 1 && axes[0].stride == item_bytes;
+}
+
+void Chunk::follow_tensor() const {
+  if (storage_address.is_valid())
+    data = reinterpret_cast<const char*>(nb::cast<uintptr_t>(storage_address()) + storage_offset);
 }
 
 Copier::Copier(int64_t expected_spans, int64_t row_bytes, const char* fill_item, int64_t item_bytes)
@@ -172,8 +189,8 @@ NB_INLINE void Copier::copy_span(const Span& span) const {
   const Chunk& chunk = *span.chunk;
   if (chunk.plain_rows && (span.rows == 1 || chunk.stride == row_bytes_)) {
     const int64_t bytes = span.rows * row_bytes_;
-    if (bytes == 8) std::memcpy(span.to, span.from, 8);  // a label: spare it the call
-    else std::memcpy(span.to, span.from, bytes);
+    if (bytes == 8) std::memmove(span.to, span.from, 8);  // a label: spare it the call
+    else std::memmove(span.to, span.from, bytes);
   } else if (chunk.row_items == 1) {
     chunk.copy_items(span.to, span.from, span.rows, chunk.stride, chunk.item_bytes);
   } else {

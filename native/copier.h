@@ -1,6 +1,8 @@
 // The one primitive: copy spans of rows into a batch, widen them if asked, and fill the rest.
 #pragma once
 
+#include <utility>
+
 #include "arrays.h"
 
 namespace batchline {
@@ -12,11 +14,18 @@ using CopyItems = void (*)(char* to, const char* from, int64_t count, int64_t st
 struct Chunk {
   Chunk(nb::handle source, bool widen);
 
+  // torch frees a tensor's memory when it moves it to shared memory, even under a NumPy view of it.
+  // So call this before reading `data`.
+  void follow_tensor() const;
+
   struct Axis {
     int64_t size, stride;
   };
   nb::object array;
-  const char* data;
+  nb::object storage_address;  // if a tensor owns the memory: the function that says where it is
+  uintptr_t storage_offset = 0;
+  mutable const char* data;
+  mutable uint64_t followed_by = 0;  // the last copier that called `follow_tensor`
   int64_t rows, stride;    // of the first axis
   int64_t item_bytes;      // as stored
   int64_t out_item_bytes;  // as delivered
@@ -35,14 +44,16 @@ class Copier {
          int64_t item_bytes = 0);
 
   void copy(const Chunk& chunk, int64_t first, int64_t rows, char* to) {
+    if (chunk.storage_address.is_valid() && std::exchange(chunk.followed_by, id_) != id_)
+      chunk.follow_tensor();
     for (; rows > piece_rows_; first += piece_rows_, rows -= piece_rows_) {
       add(&chunk, chunk.data + first * chunk.stride, to, piece_rows_);
       to += piece_rows_ * row_bytes_;
     }
-    if (rows) add(&chunk, chunk.data + first * chunk.stride, to, rows);
+    if (rows && row_bytes_) add(&chunk, chunk.data + first * chunk.stride, to, rows);
   }
   void fill(int64_t rows, char* to) {
-    if (rows) add(nullptr, nullptr, to, rows);
+    if (rows && row_bytes_) add(nullptr, nullptr, to, rows);
   }
   void finish();
 
@@ -66,6 +77,8 @@ class Copier {
   void copy_span(const Span& span) const;
   void fill_span(const Span& span) const;
 
+  static inline uint64_t last_id_ = 0;  // guarded by the GIL
+  const uint64_t id_ = ++last_id_;
   std::vector<Span> spans_;
   int64_t rows_ = 0, row_bytes_;
   int64_t piece_rows_;  // long spans are cut up, so that threads can share them

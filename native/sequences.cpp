@@ -45,7 +45,7 @@ std::vector<Sequences::Found> Sequences::find(nb::handle given) const {
   for (int64_t i = 0; i < indices.size(); ++i) {
     const Offsets& offsets = offsets_[found[i].chunk];
     const char* entry = offsets.data + found[i].start * offsets.stride;
-    const auto read = [&](const char* at) { return offsets.wide ? load<int64_t>(at) : load<int32_t>(at); };
+    const auto read = offsets.wide ? load<int64_t> : load<int32_t>;
     const int64_t start = read(entry), stop = read(entry + offsets.stride);
     const int64_t available = values_.chunks_[found[i].chunk].rows;
     if (start < 0 || stop < start || stop > available)
@@ -62,7 +62,8 @@ std::vector<Sequences::Found> Sequences::find(nb::handle given) const {
 nb::tuple Sequences::spans(nb::handle indices) const {
   const std::vector<Found> found = find(indices);
   const npy_intp count = found.size();
-  nb::object starts = empty(dtype_of(NPY_INT64), {count}), lengths = empty(dtype_of(NPY_INT64), {count});
+  nb::object starts = empty(dtype_of(NPY_INT64), {count});
+  nb::object lengths = empty(dtype_of(NPY_INT64), {count});
   int64_t *start = data_of<int64_t>(starts), *length = data_of<int64_t>(lengths);
   for (const Found& row : found) {
     *start++ = values_.first_row(row.chunk) + row.start;
@@ -71,7 +72,8 @@ nb::tuple Sequences::spans(nb::handle indices) const {
   return nb::make_tuple(starts, lengths);
 }
 
-nb::tuple Sequences::pad(nb::handle indices, const nb::bytes& fill, int64_t max_length, bool left) const {
+nb::tuple Sequences::pad(nb::handle indices, const nb::bytes& fill, int64_t max_length,
+                         bool left) const {
   if (static_cast<int64_t>(fill.size()) != values_.chunks_[0].out_item_bytes)
     throw nb::value_error("fill must be the bytes of one item");
   if (max_length < 0) throw nb::value_error("max_length must not be negative");
@@ -108,8 +110,10 @@ nb::list Sequences::strings(nb::handle indices, bool decode) const {
   nb::list out;
   for (const Found& row : find(indices)) {
     const Chunk& chunk = values_.chunks_[row.chunk];
-    if (row.length && (chunk.row_items * chunk.item_bytes != 1 || (row.length > 1 && chunk.stride != 1)))
+    const bool bytes = chunk.row_items * chunk.item_bytes == 1;
+    if (row.length && (!bytes || (row.length > 1 && chunk.stride != 1)))
       throw nb::type_error("strings need contiguous bytes");
+    chunk.follow_tensor();
     const char* text = row.length ? chunk.data + row.start * chunk.stride : "";
     out.append(own(decode ? PyUnicode_DecodeUTF8(text, row.length, "surrogatepass")
                           : PyBytes_FromStringAndSize(text, row.length)));

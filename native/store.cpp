@@ -22,7 +22,8 @@ Store::Store(const nb::list& arrays, bool widen) {
   if (chunks_.empty()) throw nb::value_error("a store needs at least one array");
   PyArrayObject* first = as_array(chunks_[0].array);
   row_shape_ = row_shape_of(first);
-  dtype_ = widen ? dtype_of(NPY_INT64) : nb::borrow(reinterpret_cast<PyObject*>(PyArray_DESCR(first)));
+  dtype_ = widen ? dtype_of(NPY_INT64)
+                 : nb::borrow(reinterpret_cast<PyObject*>(PyArray_DESCR(first)));
   if (chunks_[0].row_items > INT64_MAX / std::max<int64_t>(1, chunks_[0].out_item_bytes))
     throw nb::value_error("the rows are too large");
   row_bytes_ = chunks_[0].row_items * chunks_[0].out_item_bytes;

@@ -100,8 +100,8 @@ def to_tensors(batch: Any) -> Any:
     if kind is np.ndarray:
         try:
             return loaded_torch().from_numpy(batch)
-        except TypeError:
-            return to_tensors(batch.view(np.int64)) if batch.dtype.kind in "mM" else batch.tolist()
+        except (TypeError, ValueError):
+            return _unusual_to_tensor(batch)
     if kind is dict:
         return {name: to_tensors(item) for name, item in batch.items()}
     if kind is Padded:
@@ -110,6 +110,22 @@ def to_tensors(batch: Any) -> Any:
         return tuple(map(to_tensors, batch))
     items = None if is_text(batch) else children(batch)
     return batch if items is None else rebuild(batch, [to_tensors(item) for item in items])
+
+
+def _unusual_to_tensor(array: Any) -> Any:
+    torch = loaded_torch()
+    if array.dtype.kind in "OUST":
+        return array.tolist()
+    if not array.dtype.isnative or min(array.strides, default=0) < 0:
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.dtype.kind in "mM":
+        array = array.view(np.int64)
+    dtype = getattr(torch, array.dtype.name, None)  # also finds JAX's bfloat16 and float8
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"torch has no dtype for {array.dtype}: convert that array with .astype()")
+    if array.dtype.isbuiltin == 2:  # defined outside NumPy, so unknown to from_numpy
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+    return torch.from_numpy(array)
 
 
 def is_text(batch: Any) -> bool:

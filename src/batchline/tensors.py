@@ -40,6 +40,29 @@ def memory_of(tensor: Any) -> np.ndarray[Any, Any]:
     return memory
 
 
+def follow(array: np.ndarray[Any, Any]) -> Callable[[], np.ndarray[Any, Any]]:
+    """A function that gives `array`, wherever torch may have moved its memory since.
+
+    A tensor moves on `share_memory_()`, and so on being sent to another process. NumPy views of it
+    are left pointing at freed memory.
+    """
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not is_tensor(owner) or not array.size:
+        return lambda: array
+    storage = owner.untyped_storage()
+    offset = array.ctypes.data - storage.data_ptr()
+
+    def current() -> np.ndarray[Any, Any]:
+        if storage.data_ptr() + offset == array.ctypes.data:
+            return array
+        memory = owner.new_empty(0, dtype=loaded_torch().uint8).set_(storage).numpy()
+        return np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
+
+    return current
+
+
 def tensor_maker(dtype: Any, stored: np.dtype[Any]) -> Callable[[Any], Any]:
     """The inverse of `memory_of`, for tensors of `dtype` whose memory reads as `stored`."""
     from_numpy: Callable[[Any], Any] = loaded_torch().from_numpy

@@ -123,8 +123,10 @@ class Source(ABC):
 
 
 def takes_batches(dataset: object) -> bool:
-    """Whether `dataset` is a source whose `take` has not been overtaken by a later `__getitem__`."""
+    """Whether `dataset` is a source whose `take` no later `__getitem__` has overtaken."""
     if not isinstance(dataset, Source):
+        return False
+    if isinstance(dataset, View) and not takes_batches(dataset._source):
         return False
     for kind in type(dataset).__mro__:
         if "take" in vars(kind):
@@ -157,6 +159,16 @@ class Rows(UserList[Any]):
 
     def __copy__(self) -> Any:
         return list(self)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Lets `torch.stack` and its kin, which want a real list, take these rows."""
+
+        def as_list(value: Any) -> Any:
+            return value.data if isinstance(value, Rows) else value
+
+        options = {name: as_list(value) for name, value in (kwargs or {}).items()}
+        return function(*map(as_list, args), **options)
 
 
 class Column(Source):
@@ -206,6 +218,9 @@ class View(Source):
     def _overlap(self) -> int:
         return self._source._overlap()
 
+    def _check_loader(self, **settings: Any) -> None:
+        self._source._check_loader(**settings)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._source, self._rows)
 
@@ -214,6 +229,11 @@ class ColumnView(View, Column):
     """Some rows of a column."""
 
     _work = View._work
+
+
+def reads_like(source: Source, kind: type[Source]) -> bool:
+    """Whether `source`'s class leaves the reading of rows to `kind`, one of its bases."""
+    return type(source).take is kind.take and type(source).__getitem__ is kind.__getitem__
 
 
 def selected_rows(selection: Any, size: int) -> Indices:

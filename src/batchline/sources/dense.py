@@ -36,7 +36,11 @@ class TensorColumn(Column):
     """A tensor that only torch can index: on a GPU, sparse, or part of an autograd graph."""
 
     def __init__(self, tensor: Any) -> None:
-        self.tensor = tensor
+        if tensor.is_nested:
+            raise TypeError("a nested tensor has rows of varying length: use Ragged(it.unbind())")
+        torch = loaded_torch()
+        indexable = tensor.layout in (torch.strided, torch.sparse_coo)
+        self.tensor = tensor if indexable else tensor.to_sparse_coo()
 
     def __len__(self) -> int:
         return int(self.tensor.shape[0])

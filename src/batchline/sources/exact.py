@@ -35,8 +35,8 @@ def _check_numbers(rows: Sequence[Any], joined: Any) -> None:
     if all(isinstance(value, int) for _, value in _numbers(rows)):
         number, value = max(_numbers(rows), key=lambda pair: pair[1])
         raise TypeError(
-            f"row {number} holds {value}, and the rows mix signed with unsigned 64-bit integers. "
-            "Give them all one dtype, or keep such ids as strings."
+            f"row {number} holds {value}, and mixing unsigned with signed 64-bit integers would "
+            "make floats of them. Pass arrays of one dtype, or keep such ids as strings."
         )
     sizes = np.abs(joined)
     if (np.isfinite(sizes) & (sizes >= np.float64(_EXACT_IN_FLOAT64))).any():

@@ -12,11 +12,12 @@ import numpy as np
 
 from batchline.errors import whole_number
 from batchline.kernels import Array, Indices, Sequences, Store
-from batchline.sources.base import Source, Work, selected_rows
-from batchline.sources.buffer import Buffer, by_reference
+from batchline.sources.base import Source, Work, reads_like, selected_rows
+from batchline.sources.buffer import Buffer, encode_item
 from batchline.sources.exact import check_exact
+from batchline.sources.mapped import by_reference
 from batchline.structure import Padded
-from batchline.tensors import is_plain_tensor, is_tensor, loaded_torch, memory_of
+from batchline.tensors import is_plain_tensor, is_tensor, loaded_torch
 
 Side = Literal["right", "left"]
 
@@ -73,6 +74,8 @@ class Ragged(Source):
         `values` may be memory-mapped. It is copied only for a `dtype` that could lose information.
         The options are those of `Ragged`.
         """
+        if isinstance(values, np.ma.MaskedArray):
+            raise TypeError("a masked array would lose its mask: call .filled() on it")
         values = _plain(values) if is_tensor(values) else np.asanyarray(values)
         if values.ndim == 0:
             raise ValueError("values must be an array of steps, not a single number")
@@ -109,6 +112,11 @@ class Ragged(Source):
         self._values, self._offsets = values, offsets
         self._sequences = Sequences(values.store, offsets)
         self._rows: Indices | None = None  # set in a view
+        self._late_fill = None
+        if values.gathered_dtype != values.dtype and values.tensor_dtype is None:
+            # Batches are cast after the gather, and the stored dtype may not hold the pad value.
+            fill = encode_item("pad_value", pad_value, values.dtype)
+            self._late_fill, pad_value = np.frombuffer(fill, values.dtype)[0], 0
         self._fill = values.encode("pad_value", pad_value)
         self._limit = sys.maxsize if max_length is None else whole_number("max_length", max_length)
         self._left = side == "left"
@@ -125,12 +133,18 @@ class Ragged(Source):
         if self._rows is not None:
             indices = self._stored_rows(indices)
         values, lengths, mask = self._sequences.pad(indices, self._fill, self._limit, self._left)
-        if self._values.tensor_dtype is not None:
+        values = self._values.finish(values)
+        if self._late_fill is not None:
+            values[~mask] = self._late_fill
+        elif self._values.tensor_dtype is not None:
             from_numpy = loaded_torch().from_numpy
             lengths, mask = from_numpy(lengths), from_numpy(mask)
-        return tuple.__new__(Padded, (self._values.finish(values), lengths, mask))
+        return tuple.__new__(Padded, (values, lengths, mask))
 
     def select(self, indices: Any) -> Self:
+        if not reads_like(self, Ragged):
+            # The override may keep data of its own, so it must go on seeing its own row numbers.
+            return super().select(indices)  # type: ignore[return-value]
         view = copy.copy(self)
         view._rows = self._stored_rows(selected_rows(indices, len(self)))
         return view
@@ -174,7 +188,7 @@ def pad_rows(rows: list[Any], pad_value: Any) -> Padded:
     if not is_tensor(steps) or (is_plain_tensor(steps) and steps.is_cpu):
         return Ragged._from_chunks(Buffer([steps]), [offsets], pad_value).take(everything)
     torch = loaded_torch()
-    Buffer([torch.empty(0, dtype=steps.dtype, device="cpu")]).encode("pad_value", pad_value)
+    encode_item("pad_value", pad_value, steps.dtype)
     # Pad the steps' numbers instead, with the number of one more step that holds the pad value.
     numbers = Buffer([torch.arange(len(steps), device="cpu")])
     batch = Ragged._from_chunks(numbers, [offsets], len(steps)).take(everything).to(steps.device)
@@ -249,24 +263,28 @@ def _is_torch_dtype(dtype: Any) -> bool:
 
 
 def _cast(values: Any, dtype: Any, offsets: Array) -> Any:
-    """`values` as `dtype`, a NumPy or torch one. Floats may round; integers must stay exact."""
+    """`values` as `dtype`, a NumPy or torch one. Floats may round; nothing else may change."""
     if is_tensor(values) or _is_torch_dtype(dtype):
-        torch = loaded_torch()
+        library = loaded_torch()
         if not _is_torch_dtype(dtype):
-            dtype = torch.from_numpy(np.empty(0, dtype)).dtype
-        values = torch.as_tensor(values)
-        cast = values.to(dtype)
-        if dtype.is_floating_point or dtype.is_complex:
-            return cast
-        changed = (
-            memory_of(cast) != (values.double() if values.is_floating_point() else values).numpy()
-        )
+            dtype = library.from_numpy(np.empty(0, dtype)).dtype
+        values = library.as_tensor(values, device="cpu")
+        cast, inexact = values.to(dtype), dtype.is_floating_point or dtype.is_complex
     else:
-        with np.errstate(invalid="ignore"):
+        library = np
+        with np.errstate(invalid="ignore", over="ignore"):
             cast = values.astype(dtype, copy=False)
-        if cast.dtype.kind in "fc":
-            return cast
+        inexact = cast.dtype.kind in "fc"
+    if cast is values:
+        return values
+    if inexact:
+        changed = np.asarray(library.isfinite(cast) != library.isfinite(values))
+    elif library is np:
         changed = cast != values
+    else:
+        changed = (
+            cast.numpy() != (values.double() if values.is_floating_point() else values).numpy()
+        )
     if changed.any():
         place = tuple(np.argwhere(changed)[0])
         row = np.searchsorted(offsets, place[0], side="right") - 1
@@ -277,7 +295,7 @@ def _cast(values: Any, dtype: Any, offsets: Array) -> Any:
 
 
 def _checked_offsets(given: Any, size: int) -> Array:
-    offsets = np.asanyarray(given)
+    offsets = np.asarray(given).copy() if is_tensor(given) else np.asanyarray(given)
     if offsets.ndim != 1 or not offsets.size or offsets.dtype.kind not in "iu":
         raise ValueError("offsets must be a flat array of integers, one more than there are rows")
     if offsets.dtype not in (np.int32, np.int64):

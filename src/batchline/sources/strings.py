@@ -7,7 +7,8 @@ import numpy as np
 
 from batchline.kernels import Array, Indices, Sequences
 from batchline.sources.base import Column, Work
-from batchline.sources.buffer import Buffer, by_reference
+from batchline.sources.buffer import Buffer
+from batchline.sources.mapped import by_reference
 
 
 class Strings(Column):

@@ -3,7 +3,7 @@
 import copy
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from numbers import Number
 from typing import Any, Self
 
@@ -11,11 +11,9 @@ import numpy as np
 
 from batchline.errors import annotate
 from batchline.kernels import Indices, Store
-from batchline.sources.base import Source, Work, selected_rows, takes_batches
-from batchline.sources.dense import dense_column
-from batchline.sources.strings import Strings
+from batchline.sources.base import Source, Work, reads_like, selected_rows, takes_batches
+from batchline.sources.columns import column_of
 from batchline.structure import rebuild
-from batchline.tensors import is_tensor, loaded_torch
 
 
 class Table(Source):
@@ -23,7 +21,8 @@ class Table(Source):
 
     Args:
         columns: A dict or a tuple of columns, or a nesting of them. A column is an array or a
-            tensor (never copied), a list of numbers or strings, or any `Source`.
+            tensor (never copied), anything that NumPy can read (a pandas Series, a JAX or Paddle
+            array), a list of numbers or strings, or any `Source`.
 
     Examples:
         >>> table = Table({"x": [0.5, 1.5, 2.5], "name": ["a", "b", "c"]})
@@ -92,7 +91,13 @@ class Table(Source):
                 f"{type(key).__name__}. For several rows, use select() or take()."
             )
         index = int(self._stored_rows([operator.index(key)])[0])
-        row = {name: column[index] for name, column in self._columns.items()}
+        row = {}
+        try:
+            for name, column in self._columns.items():
+                row[name] = column[index]
+        except Exception as error:
+            annotate(error, f"(in column {name!r})")
+            raise
         return row if self._form is None else rebuild(self._form, [*row.values()])
 
     def __contains__(self, name: object) -> bool:
@@ -109,6 +114,9 @@ class Table(Source):
         return Table({name: data for name, data in self._named_columns() if name not in names})
 
     def select(self, indices: Any) -> Self:
+        if not reads_like(self, Table):
+            # The override may keep data of its own, so it must go on seeing its own row numbers.
+            return super().select(indices)  # type: ignore[return-value]
         view = copy.copy(self)
         view._rows = self._stored_rows(selected_rows(indices, len(self)))
         view._size = len(view._rows)
@@ -146,7 +154,8 @@ def _named_column(name: Any, data: Any) -> Source:
     try:
         return as_column(data)
     except (TypeError, ValueError) as error:
-        raise type(error)(f"column {name!r}: {error}") from None
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"column {name!r}: {error}") from None
 
 
 def as_column(data: Any) -> Source:
@@ -155,62 +164,11 @@ def as_column(data: Any) -> Source:
         if not takes_batches(data):
             raise TypeError(f"{type(data).__name__} overrides __getitem__ but not take")
         return data
-    if isinstance(data, Mapping) or (isinstance(data, tuple) and not _is_scalar(data[:1])):
+    if isinstance(data, Mapping) or (isinstance(data, tuple) and not _starts_with_value(data)):
         return Table(data)
-    if isinstance(data, np.ma.MaskedArray):
-        raise TypeError("a masked array would lose its mask: call .filled() on it")
-    if not is_tensor(data) and hasattr(data, "__array__"):
-        data = np.asanyarray(data)
-    if getattr(data, "ndim", None) == 0 or isinstance(data, str | bytes):
-        raise TypeError(f"a single value has no rows: {data!r}")
-    if is_tensor(data) or (isinstance(data, np.ndarray) and data.dtype.kind not in "OUST"):
-        return dense_column(data)
-    if not isinstance(data, Sequence | np.ndarray):
-        raise TypeError(f"expected an array, a tensor, a list or a Source, not {type(data)}")
-    return _packed(data.tolist() if isinstance(data, np.ndarray) else data)
+    return column_of(data)
 
 
-def _is_scalar(items: tuple[Any, ...]) -> bool:
-    return all(isinstance(item, Number | str | bytes) for item in items)
-
-
-def _packed(items: Sequence[Any]) -> Source:
-    kinds = set(map(type, items))
-    if any(issubclass(kind, str | bytes | os.PathLike) for kind in kinds):
-        return _packed_text(items, kinds)
-    try:
-        tensors = len(items) > 0 and is_tensor(items[0])
-        packed = loaded_torch().stack(list(items)) if tensors else np.array(items)
-    except (RuntimeError, ValueError):
-        for row, item in enumerate(items):
-            if _shape(item) != _shape(items[0]):
-                raise ValueError(
-                    f"row {row} has shape {_shape(item)}, but row 0 has {_shape(items[0])}. "
-                    "Wrap sequences of varying length in Ragged."
-                ) from None
-        raise
-    if not tensors and (packed.dtype.kind in "OUS" or (kinds == {int} and packed.dtype == float)):
-        row = next((row for row, item in enumerate(items) if np.array(item).dtype.kind != "i"), 0)
-        row = next((row for row, item in enumerate(items) if np.array(item).dtype == object), row)
-        raise TypeError(f"row {row} holds {items[row]!r}, which no numeric dtype can")
-    return dense_column(packed)
-
-
-def _shape(item: Any) -> tuple[int, ...]:
-    if isinstance(item, list | tuple):
-        return (len(item), *(_shape(item[0]) if item else ()))
-    return tuple(getattr(item, "shape", ()))
-
-
-def _packed_text(items: Sequence[Any], kinds: set[type]) -> Strings:
-    if kinds in ({str}, {bytes}):
-        return Strings.from_list(items)
-    items = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
-    kind = str if any(isinstance(item, str) for item in items) else bytes
-    for row, item in enumerate(items):
-        if not isinstance(item, kind | None):
-            raise TypeError(f"row {row} holds {item!r}, among rows of {kind.__name__}")
-    present = np.array([item is not None for item in items])
-    return Strings.from_list(
-        [item or kind() for item in items], None if present.all() else dense_column(present)
-    )
+def _starts_with_value(items: tuple[Any, ...]) -> bool:
+    """Whether a tuple is one column of values, and not several columns."""
+    return not items or isinstance(items[0], Number | np.generic | str | bytes | os.PathLike | None)

@@ -1,0 +1,95 @@
+"""Making a column of whatever the user has: an array of any library, a tensor or a list."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from batchline.kernels import Array
+from batchline.sources.base import Column
+from batchline.sources.dense import dense_column
+from batchline.sources.exact import check_exact
+from batchline.sources.strings import Strings
+from batchline.tensors import is_tensor, loaded_torch
+
+
+def column_of(data: Any) -> Column:
+    """A column that uses an array or a tensor in place, or packs a list once."""
+    if isinstance(data, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask: call .filled() on it")
+    if hasattr(data, "__array__") and not (is_tensor(data) or isinstance(data, np.ndarray)):
+        data = _foreign_array(data)
+    if getattr(data, "ndim", None) == 0 or isinstance(data, str | bytes):
+        raise TypeError(f"a single value has no rows: {data!r:.60}")
+    if is_tensor(data) or (isinstance(data, np.ndarray) and data.dtype.kind not in "OUST"):
+        return dense_column(data)
+    if not isinstance(data, Sequence | np.ndarray):
+        raise TypeError(f"expected an array, a tensor, a list or a Source, not {type(data)}")
+    items = data.tolist() if isinstance(data, np.ndarray) else data
+    kinds = set(map(type, items))
+    if any(issubclass(kind, str | bytes | os.PathLike) for kind in kinds):
+        return _packed_text(items, kinds)
+    return dense_column(_stacked(items))
+
+
+def _foreign_array(data: Any) -> Array:
+    """Another library's array as NumPy's, unless that library retypes it on the way."""
+    array = np.asarray(data)
+    declared = str(data.dtype if hasattr(data, "dtype") else getattr(data, "type", "")).lower()
+    if array.dtype == object and hasattr(data, "isna"):  # pandas has several marks for "missing"
+        return np.where(np.asarray(data.isna()), np.array(None), array)
+    if array.dtype.kind == "f" and "int" in declared and np.isnan(array).any():
+        raise ValueError(
+            f"row {np.argwhere(np.isnan(array))[0, 0]} is missing, which would turn these integers "
+            "into floats. Fill it in, or convert the column to floats yourself."
+        )
+    if array.dtype.kind in "iu" and "float" in declared:  # Paddle's bfloat16 arrives as its bits
+        raise TypeError(f"NumPy cannot hold {data.dtype}: convert the column to float32")
+    return array
+
+
+def _stacked(items: Sequence[Any]) -> Any:
+    tensors = len(items) > 0 and all(map(is_tensor, items))
+    try:
+        stacked = loaded_torch().stack(list(items)) if tensors else np.array(items)
+    except (RuntimeError, ValueError):
+        _check_rows(items)
+        raise
+    if not tensors and stacked.dtype.kind in "OUST":
+        _check_rows(items)
+        raise TypeError("the rows have no dtype in common")
+    check_exact(items, stacked)
+    return stacked
+
+
+def _check_rows(items: Sequence[Any]) -> None:
+    """Raise for the first row that cannot be stacked."""
+    shapes = []
+    for row, item in enumerate(items):
+        try:
+            array = item if is_tensor(item) else np.asarray(item)
+        except ValueError:
+            raise ValueError(f"the items of row {row} differ in shape") from None
+        if isinstance(array, np.ndarray) and array.dtype.kind in "OUST":
+            raise TypeError(f"row {row} holds {item!r:.60}, which no numeric dtype can")
+        shapes.append(tuple(array.shape))
+        if shapes[row] != shapes[0]:
+            raise ValueError(
+                f"row {row} has shape {shapes[row]}, but row 0 has {shapes[0]}. "
+                "Wrap sequences of varying length in Ragged."
+            )
+
+
+def _packed_text(items: Sequence[Any], kinds: set[type]) -> Strings:
+    if kinds in ({str}, {bytes}):
+        return Strings.from_list(items)
+    items = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
+    kind = str if any(isinstance(item, str) for item in items) else bytes
+    for row, item in enumerate(items):
+        if not isinstance(item, kind | None):
+            raise TypeError(f"row {row} holds {item!r}, among rows of {kind.__name__}")
+    present = np.array([item is not None for item in items])
+    return Strings.from_list(
+        [item or kind() for item in items], None if present.all() else dense_column(present)
+    )

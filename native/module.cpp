@@ -1,5 +1,6 @@
 // The bindings. src/batchline/_native.pyi documents them.
 #define BATCHLINE_IMPORTS_NUMPY
+#include "images.h"
 #include "packing.h"
 #include "permutation.h"
 #include "sequences.h"
@@ -50,4 +51,5 @@ NB_MODULE(_native, module) {
   module.def("best_fit", &best_fit);
   module.def("lookup", &lookup);
   module.def("permute", &permute);
+  module.def("write_image", &write_image);
 }

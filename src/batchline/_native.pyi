@@ -42,3 +42,19 @@ def lookup(items: list[int], indices: ArrayLike, /) -> NDArray[np.int64]:
 
 def permute(size: int, key: int, positions: ArrayLike, /) -> NDArray[np.int64]:
     """What the permutation of `range(size)` chosen by the 64-bit `key` holds at `positions`."""
+
+def write_image(
+    pixels: NDArray[np.uint8],
+    out: NDArray[Any],
+    mean: NDArray[np.float32],
+    std: NDArray[np.float32],
+    flip: bool,
+    down: int,
+    right: int,
+    /,
+) -> None:
+    """Write (height, width, channels) pixels into (channels, height, width) `out`, in one pass.
+
+    They are mirrored if `flip`, then moved `down` and `right` over black. A float32 `out` gets
+    `(value / 255 - mean) / std`, and a uint8 one the values themselves.
+    """

@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from batchline._native import Sequences, Store, best_fit, lookup, permute
+from batchline._native import Sequences, Store, best_fit, lookup, permute, write_image
 
 __all__ = [
     "Array",
@@ -15,6 +15,7 @@ __all__ = [
     "checked_rows",
     "lookup",
     "permute",
+    "write_image",
 ]
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]

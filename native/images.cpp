@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 #include <type_traits>
+#include <utility>
 
 // A helper must be inlined into a VECTORISED function to be compiled for its instruction set.
 #define INLINED [[gnu::always_inline]] inline
@@ -27,18 +28,25 @@ INLINED Out convert(uint8_t value, [[maybe_unused]] float mean, [[maybe_unused]]
   else return value;
 }
 
-// `count` pixels into one row of each plane, forwards or backwards from the given places.
-template <class Out, int Channels, int Step>
+// `count` pixels into one row of each plane.
+template <class Out, int Channels>
 INLINED void split(const Job job, const uint8_t* __restrict from, int64_t count,
                    Out* __restrict first, Out* __restrict second, Out* __restrict third,
                    Out* __restrict fourth) {
   for (int64_t x = 0; x < count; ++x) {
     const uint8_t* pixel = from + x * Channels;
-    first[x * Step] = convert<Out>(pixel[0], job.mean[0], job.std[0]);
-    if constexpr (Channels > 1) second[x * Step] = convert<Out>(pixel[1], job.mean[1], job.std[1]);
-    if constexpr (Channels > 2) third[x * Step] = convert<Out>(pixel[2], job.mean[2], job.std[2]);
-    if constexpr (Channels > 3) fourth[x * Step] = convert<Out>(pixel[3], job.mean[3], job.std[3]);
+    first[x] = convert<Out>(pixel[0], job.mean[0], job.std[0]);
+    if constexpr (Channels > 1) second[x] = convert<Out>(pixel[1], job.mean[1], job.std[1]);
+    if constexpr (Channels > 2) third[x] = convert<Out>(pixel[2], job.mean[2], job.std[2]);
+    if constexpr (Channels > 3) fourth[x] = convert<Out>(pixel[3], job.mean[3], job.std[3]);
   }
+}
+
+template <class Out>
+INLINED void reverse(Out* row, int64_t count) {
+  Out* __restrict front = row;
+  Out* __restrict back = row + count - 1;
+  for (int64_t x = 0; x < count / 2; ++x) std::swap(front[x], back[-x]);
 }
 
 template <class Out, int Channels>
@@ -55,13 +63,14 @@ INLINED void write_planes(const Job& job, Out* out) {
       std::fill(row, row + (covered ? start : width), black);
       if (!covered) continue;
       std::fill(row + stop, row + width, black);
-      to[c] = row + (job.flip ? stop - 1 : start);
+      to[c] = row + start;
     }
     if (!covered) continue;
     const int64_t source_x = job.flip ? width - stop + job.right : start - job.right;
     const uint8_t* from = job.pixels + (source_y * width + source_x) * Channels;
-    if (job.flip) split<Out, Channels, -1>(job, from, stop - start, to[0], to[1], to[2], to[3]);
-    else split<Out, Channels, 1>(job, from, stop - start, to[0], to[1], to[2], to[3]);
+    split<Out, Channels>(job, from, stop - start, to[0], to[1], to[2], to[3]);
+    // Splitting backwards does not vectorise. Reversing does, and the row is still in the cache.
+    for (int c = 0; job.flip && c < Channels; ++c) reverse(to[c], stop - start);
   }
 }
 

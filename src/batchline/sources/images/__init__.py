@@ -1,0 +1,5 @@
+"""Images, decoded straight into the batch."""
+
+from batchline.sources.images.source import Images
+
+__all__ = ["Images"]

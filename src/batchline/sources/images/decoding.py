@@ -1,0 +1,202 @@
+"""From a file's bytes to upright 8-bit pixels, of shape (height, width, channels).
+
+Pillow reads every header, and decodes everything but JPEGs, which go to simplejpeg.
+"""
+
+import io
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from batchline.kernels import Array
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
+
+_ORIENTATION_TAG = 0x0112
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+# libjpeg only warns of these, and makes up the pixels that it could not read.
+_LOST_PIXELS = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
+
+
+class Pixels(NamedTuple):
+    """A decoded image. The original's point (y, x) lies at `origin + (y, x) / reduction` in it."""
+
+    array: Array
+    reduction: int = 1
+    origin: tuple[float, float] = (0.0, 0.0)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.array.shape[0], self.array.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.array.nbytes
+
+
+class Jpeg(NamedTuple):
+    """A JPEG that is not decoded until the size that is needed of it is known."""
+
+    data: bytes
+    stored_size: tuple[int, int]
+    orientation: int
+    cmyk: bool
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The upright height and width."""
+        return self.stored_size[::-1] if self.orientation >= 5 else self.stored_size
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Decodes to one mode. The fields are the options of `Images` that have the same names."""
+
+    mode: str
+    exif: bool
+    background: tuple[int, ...] | None
+    max_pixels: int
+
+    def open(self, data: bytes) -> Jpeg | Pixels:
+        """Check an image's header. A JPEG is left for `decode`; anything else is decoded now."""
+        image = self._header(data)
+        if image.format in ("JPEG", "MPO"):
+            return Jpeg(data, image.size[::-1], self._orientation(image), image.mode == "CMYK")
+        _scale_transparent_colour(image)
+        image.load()
+        return Pixels(_array(_turned(self._converted(image), self._orientation(image))))
+
+    def decode(self, jpeg: Jpeg, reduction: int) -> Pixels:
+        """A JPEG at 1, 1/2, 1/4 or 1/8 of its size."""
+        from PIL import Image
+
+        array = self._decode_quickly(jpeg, reduction)
+        if array is None:
+            array, reduction = _array(self._converted(self._header(jpeg.data))), 1
+        if jpeg.orientation == 1:
+            return Pixels(array, reduction)
+        image = Image.fromarray(array[..., 0] if self.mode == "L" else array)
+        # A reduced image's last row and column may be partly empty, and a turn may put them first.
+        empty_y, empty_x = (-side % reduction / reduction for side in jpeg.size)
+        origin = (
+            empty_y if jpeg.orientation in (3, 4, 7, 8) else 0.0,
+            empty_x if jpeg.orientation in (2, 3, 6, 7) else 0.0,
+        )
+        return Pixels(_array(_turned(image, jpeg.orientation)), reduction, origin)
+
+    def _decode_quickly(self, jpeg: Jpeg, reduction: int) -> Array | None:
+        """The stored pixels, or None for an irregular JPEG, which Pillow may still read."""
+        import simplejpeg
+        from PIL import Image
+
+        height, width = (-(-side // reduction) for side in jpeg.stored_size)
+        least = {"min_height": height, "min_width": width} if reduction > 1 else {}
+        colours = "CMYK" if jpeg.cmyk else "GRAY" if self.mode == "L" else self.mode
+        try:
+            array: Array = simplejpeg.decode_jpeg(jpeg.data, colours, **least)
+        except ValueError as error:
+            if any(sign in str(error).lower() for sign in _LOST_PIXELS):
+                raise OSError(f"the JPEG is truncated or damaged ({error})") from None
+            return None
+        if array.shape[:2] != (height, width):
+            return None
+        if jpeg.cmyk:  # which JPEG files store inverted
+            return _array(self._converted(Image.frombytes("CMYK", (width, height), (~array).data)))
+        return array
+
+    def _header(self, data: bytes) -> "Image":
+        from PIL import Image
+
+        if not data:
+            raise OSError("it is empty")
+        try:
+            image = Image.open(io.BytesIO(data))
+        except Image.UnidentifiedImageError:
+            raise OSError(
+                f"it is damaged, or in no format that Pillow reads (it starts with {data[:16]!r})"
+            ) from None
+        except Image.DecompressionBombError as error:
+            raise ValueError(
+                f"{error} If you trust it, raise both max_pixels and PIL.Image.MAX_IMAGE_PIXELS"
+            ) from None
+        if image.width * image.height > self.max_pixels:
+            raise ValueError(
+                f"it has {image.height:,} × {image.width:,} pixels, more than "
+                f"max_pixels={self.max_pixels:,}. If you trust it, raise max_pixels"
+            )
+        if image.format == "EPS":
+            raise ValueError("it is PostScript, which would run as a program. Convert it to PNG")
+        return image
+
+    def _orientation(self, image: "Image") -> int:
+        try:
+            orientation = image.getexif().get(_ORIENTATION_TAG) if self.exif else 1
+        except Exception:  # viewers, too, show a picture whose metadata is broken as it is stored
+            return 1
+        return int(orientation) if orientation in _TURNS else 1
+
+    def _converted(self, image: "Image") -> "Image":
+        from PIL import Image
+
+        image = _eight_bit(image)
+        if image.has_transparency_data:
+            image = image.convert("RGBA")
+            if self.background is not None:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, self.background), image)
+        return image if image.mode == self.mode else image.convert(self.mode)
+
+
+def _scale_transparent_colour(image: "Image") -> None:
+    """Pillow widens a PNG's 2-bit and 4-bit greys and narrows its 16-bit colours, but not this."""
+    key = image.info.get("transparency")
+    if image.format != "PNG" or key is None:
+        return
+    layout = image.tile[0].args  # type: ignore[attr-defined]
+    if layout == "RGB;16B":
+        image.info["transparency"] = tuple(value >> 8 for value in key)
+    elif layout in ("L;2", "L;4") and key < 16:
+        image.info["transparency"] = key * (85 if layout == "L;2" else 17)
+
+
+def _eight_bit(image: "Image") -> "Image":
+    """Deep greys scaled to 8 bits, where Pillow's `convert` would clip them."""
+    from PIL import Image
+
+    if not (image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")):
+        if image.mode in ("I", "F"):
+            raise ValueError(
+                "its pixels are signed, 32-bit or floating-point numbers, which have no fixed "
+                "white. Save it with 8 or 16 unsigned bits, or read it in a dataset of your own"
+            )
+        return image
+    deep = np.asarray(image)
+    grey = Image.fromarray(np.rint(deep / np.float32(257)).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(deep != image.info["transparency"]))
+    return grey
+
+
+def _turned(image: "Image", orientation: int) -> "Image":
+    from PIL.Image import Transpose
+
+    return image if orientation == 1 else image.transpose(Transpose[_TURNS[orientation]])
+
+
+def _array(image: "Image") -> Array:
+    return np.asarray(image).reshape(image.height, image.width, -1)

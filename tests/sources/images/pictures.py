@@ -1,0 +1,41 @@
+"""Test pictures, and what Pillow makes of them."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+from batchline import Images
+
+
+def photo(height=60, width=80, seed=0):
+    """Smooth blotches of colour, with no symmetry."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (7, 9, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def encode(image, kind="PNG", orientation=None, **options):
+    if orientation is not None:
+        options["exif"] = Image.Exif()
+        options["exif"][0x0112] = orientation
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def opened(data):
+    return Image.open(io.BytesIO(data))
+
+
+def load(item, size, **options):
+    """One image from `Images`, stretched unless `crop` is given, as (height, width, channels)."""
+    return Images([item], size, **{"crop": None, "dtype": "uint8", **options})[0].transpose(1, 2, 0)
+
+
+def bilinear(image, size, box=None):
+    return image.resize(size[::-1], Image.Resampling.BILINEAR, box)
+
+
+def difference(actual, expected):
+    """The mean absolute difference, out of 255."""
+    return np.abs(np.atleast_3d(actual).astype(int) - np.atleast_3d(np.asarray(expected))).mean()

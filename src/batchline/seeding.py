@@ -9,6 +9,7 @@ import random
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -36,21 +37,25 @@ class Scope:
         key: The epoch's key.
         positions: Each row's offset in the epoch's unsharded order.
         row: Which of the batch's rows is being fetched, or `WHOLE_BATCH`.
+        seeds_globals: Whether the global generators are being seeded for this batch.
     """
 
-    __slots__ = ("_generators", "_outer", "_seeds", "key", "positions", "row")
+    seeds_globals = False
+    _rows: "list[Scope] | None" = None
 
     def __init__(self, key: int, positions: Sequence[int]) -> None:
         self.key, self.positions, self.row = key, positions, WHOLE_BATCH
         self._generators: dict[int, np.random.Generator] = {}
         self._seeds: list[list[int]] = []
+        self._outer: list[Scope | None] = []
 
     def __enter__(self) -> "Scope":
-        self._outer, _thread.scope = _thread.scope, self
+        self._outer.append(_thread.scope)
+        _thread.scope = self
         return self
 
     def __exit__(self, *error: object) -> None:
-        _thread.scope = self._outer
+        _thread.scope = self._outer.pop()
 
     def generator(self) -> "np.random.Generator":
         """The current row's generator, made on first use."""
@@ -63,6 +68,7 @@ class Scope:
     def seed_globals(self) -> None:
         """Seed Python's, NumPy's and torch's global generators for the current row."""
         if not self._seeds:
+            self.seeds_globals = True
             # torch uses 32 bits of a seed. Hashes that short would collide within an epoch, and
             # a permutation cannot. The last slot, which WHOLE_BATCH indexes, has no row's number.
             slots = np.array([*self.positions, self.positions[0]]) * 2
@@ -103,36 +109,67 @@ def row_scopes(count: int) -> list[Scope]:
     does not depend on the batch it falls in.
     """
     outer = _thread.scope
-    if outer is not None and outer.row == WHOLE_BATCH and len(outer.positions) == count:
-        key, positions = outer.key, outer.positions
-    elif outer is not None and outer.row != WHOLE_BATCH and count == 1:
+    if outer is not None and outer.row != WHOLE_BATCH and count == 1:
         return [outer]
-    else:
-        key, positions = int(rng().integers(1 << 63)), range(count)
-    scopes = [Scope(key, [position]) for position in positions]
-    for scope in scopes:
-        scope.row = 0
-    return scopes
+    if outer is None or outer.row != WHOLE_BATCH or len(outer.positions) != count:
+        outer = Scope(int(rng().integers(1 << 63)), range(count))
+    if outer._rows is None:  # kept, so that a second column draws on from where the first stopped
+        outer._rows = [Scope(outer.key, [position]) for position in outer.positions]
+        for scope in outer._rows:
+            scope.row, scope.seeds_globals = 0, outer.seeds_globals
+    return outer._rows
+
+
+def _get_globals() -> tuple[Any, ...]:
+    torch = loaded_torch()
+    of_torch = torch and torch.default_generator.get_state()
+    return random.getstate(), np.random.get_state(legacy=False), of_torch
+
+
+def _set_globals(states: tuple[Any, ...]) -> None:
+    of_python, of_numpy, of_torch = states
+    random.setstate(of_python)
+    if of_numpy["bit_generator"] == "MT19937":  # NumPy reads a list many times faster
+        of_numpy["state"]["key"] = np.asarray(of_numpy["state"]["key"]).tolist()
+    np.random.set_state(of_numpy)
+    if of_torch is not None:
+        loaded_torch().default_generator.set_state(of_torch)
 
 
 @contextmanager
 def preserved_globals() -> Iterator[None]:
     """On leaving, put Python's, NumPy's and torch's global generators back as they were."""
-    torch = loaded_torch()
-    of_python, of_numpy = random.getstate(), np.random.get_state(legacy=False)
-    of_torch = torch and torch.default_generator.get_state()
+    states = _get_globals()
     try:
         yield
     finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
-        if torch:
-            torch.default_generator.set_state(of_torch)
+        _set_globals(states)
+
+
+class PrivateGlobals:
+    """Global generators seeded from a scope, which go on from where they were at each entry.
+
+    Outside the block, the caller's own are in place.
+    """
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._inside: tuple[Any, ...] | None = None
+
+    def __enter__(self) -> None:
+        self._outside = _get_globals()
+        if self._inside is None:
+            self._scope.seed_globals()
+        else:
+            _set_globals(self._inside)
+
+    def __exit__(self, *error: object) -> None:
+        self._inside = _get_globals()
+        _set_globals(self._outside)
 
 
 @contextmanager
 def seeded_globals(key: int) -> Iterator[None]:
     """Run a block under global generators seeded from `key`, then restore the caller's."""
-    with preserved_globals(), Scope(key, [0]) as scope:
-        scope.seed_globals()
+    with Scope(key, [0]) as scope, PrivateGlobals(scope):
         yield

@@ -1,0 +1,131 @@
+"""Noticing datasets that go wrong when several workers each have a copy.
+
+The evidence is behaviour, not appearance, so correct code raises no alarm: each worker watches its
+first batches, and the loader compares what they saw.
+"""
+
+import copy
+import hashlib
+import io
+import os
+import random
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchline.engine.held import held_objects, is_generator
+from batchline.structure import leaves
+from batchline.tensors import is_plain_tensor, loaded_torch, memory_of
+
+WATCHED_BATCHES = 4
+_SEARCHED_WORDS = 1 << 18
+
+
+class Concern(NamedTuple):
+    """A warning for the user. With a `sign`, only if another worker shows the same one."""
+
+    topic: str
+    message: str
+    sign: Hashable = None
+
+
+class Watch:
+    """One worker's eye on its copy of a dataset."""
+
+    def __init__(self, dataset: Any, *, forked_with_others: bool) -> None:
+        """Call this before `worker_init_fn`, and `begin` after it."""
+        self._dataset = dataset
+        self._files: list[tuple[str, Any, int]] = []
+        self._generators: list[tuple[str, Any, Any]] = []
+        held = list(held_objects(dataset)) if forked_with_others else []
+        if not any(type(value).__module__ == "multiprocessing.synchronize" for _, value in held):
+            self._files = [(path, file, _offset(file)) for path, file in held if _is_input(file)]
+
+    def begin(self) -> None:
+        torch = loaded_torch()
+        reseeded = (
+            random.seed.__self__,
+            np.random.seed.__self__,
+            torch and torch.default_generator,
+        )  # type: ignore[attr-defined]
+        self._generators = [
+            (path, value, copy.deepcopy(value))
+            for path, value in held_objects(self._dataset)
+            if is_generator(value) and not any(value is other for other in reseeded)
+        ]
+
+    def shared_files(self) -> Iterator[Concern]:
+        for path, file, offset in self._files:
+            if not file.closed and _offset(file) != offset:
+                yield Concern(
+                    "file",
+                    f"{path} was opened before the workers started, so they share one position in "
+                    "it and will read each other's bytes. Open it in worker_init_fn or at the "
+                    "first __getitem__, or read it with os.pread.",
+                )
+
+    def shared_generators(self, serial: int) -> Iterator[Concern]:
+        for path, generator, original in self._generators:
+            start, now = _next_words(original, 8), _next_words(generator, 8)
+            if start == now:
+                continue
+            message = (
+                f"Every worker starts from the same copy of {path}, so its random numbers repeat "
+                "across workers and epochs. Draw from batchline.rng() instead, or seed it in "
+                "worker_init_fn."
+            )
+            # It was drawn from, not reseeded, if it stands further along the same stream.
+            if now in _next_words(original, _SEARCHED_WORDS):
+                yield Concern("generator", message, start)
+            else:
+                yield Concern("generator", message, (serial, start, now))
+            self._generators = []
+
+
+def repeated_stream(first_batch: Any, serial: int) -> Iterator[Concern]:
+    """For a worker whose IterableDataset never asked which worker it is."""
+    digest = hashlib.blake2b(digest_size=16)
+    for leaf in leaves(first_batch):
+        if is_plain_tensor(leaf):
+            leaf = memory_of(leaf.cpu())
+        if isinstance(leaf, np.ndarray | np.generic):
+            digest.update(leaf.tobytes())
+        elif isinstance(leaf, str | bytes | int | float | None):
+            digest.update(repr(leaf).encode())
+        else:
+            return  # no telling whether two of these are equal
+    yield Concern(
+        "stream",
+        "Each worker reads the whole of this IterableDataset, so every sample arrives once per "
+        "worker. Divide it by torch.utils.data.get_worker_info(), or pass seed= to have it read "
+        "once.",
+        (serial, digest.digest()),
+    )
+
+
+def _is_input(value: Any) -> bool:
+    if type(value) not in (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper):
+        return False
+    try:
+        return not {"a", "w"} & set(value.mode) and _offset(value) >= 0
+    except (AttributeError, OSError, TypeError, ValueError):
+        return False
+
+
+def _offset(file: Any) -> int:
+    return os.lseek(file.fileno(), 0, os.SEEK_CUR)
+
+
+def _next_words(generator: Any, count: int) -> bytes:
+    """What `generator` would produce next, leaving it where it is."""
+    clone = copy.deepcopy(generator)
+    if isinstance(clone, random.Random):
+        return clone.randbytes(4 * count)
+    if isinstance(clone, np.random.RandomState):
+        return clone.bytes(4 * count)
+    if isinstance(clone, np.random.Generator):
+        return clone.bit_generator.random_raw(count).tobytes()
+    torch = loaded_torch()
+    words = torch.empty(count, dtype=torch.int32, device=clone.device).random_(generator=clone)
+    return bytes(words.cpu().numpy())

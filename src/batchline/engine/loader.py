@@ -1,0 +1,355 @@
+"""The loader that both front ends are."""
+
+import os
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from itertools import count, islice
+from typing import Any, Self
+
+from batchline.engine.crew import Crew
+from batchline.engine.feeds import Feed
+from batchline.engine.fetch import Fetcher, Flavour, Place, Skipped, noted
+from batchline.engine.held import held_objects, is_generator, preserved
+from batchline.engine.iterator import LoaderIterator
+from batchline.engine.ordering import Ordering
+from batchline.engine.plans import Epoch, Shard, Task
+from batchline.engine.progress import STATE_VERSION, Progress, check_state, refusal
+from batchline.engine.report import Report
+from batchline.engine.sharding import resolve_shard
+from batchline.engine.streams import REQUEST, StreamFetcher, is_running, is_stream
+from batchline.errors import warn, whole_number
+from batchline.seeding import derive_key, preserved_globals
+from batchline.sources.base import Source, Work
+
+_serials = count()
+MAX_SPARES = 1024
+
+
+class Loader:
+    """Epochs, resume and sharding, over whichever executor suits the work.
+
+    A front end stores its options as plain attributes, which are read afresh for each epoch, and
+    then calls `_set_up`.
+    """
+
+    dataset: Any
+    batch_size: int | None
+    drop_last: bool
+    num_workers: int
+    prefetch_factor: int | None
+    persistent_workers: bool
+    timeout: float
+    worker_init_fn: Callable[[int], Any] | None
+    multiprocessing_context: Any
+    in_order: bool
+    seed: int | None
+    shard: bool | tuple[int, int]
+    batch_transform: Callable[[Any], Any] | None
+    executor: Any
+    on_error: str
+    max_errors: int
+    return_step: bool
+    shuffle_buffer: int
+    errors: list[Skipped]
+    """This rank's skipped samples in the latest epoch, each with `index` and `error`."""
+
+    def _set_up(self, shuffle: bool, sampler: Any, batch_sampler: Any) -> None:
+        self._is_stream = is_stream(self.dataset)
+        self._ordering = Ordering(self.dataset, shuffle, sampler, batch_sampler)
+        self._check_options()
+        self._progress, self._report, self.errors = Progress(), Report(), []
+        self._shard: Shard | None = None
+        self._warned: set[str] = set()
+        self._signs: set[Hashable] = set()
+        self._stream_had_rows = False
+        self._live: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
+        # Persistent workers. The name is torch's, since Lightning clears it to stop them.
+        self._iterator: Any = None
+        if self.shard is not True:
+            self._check_source()
+
+    def _check_options(self) -> None:
+        if self.seed is not None:
+            self.seed = whole_number("seed", self.seed, minimum=0)
+            if not self.in_order:
+                raise ValueError(
+                    "seed= fixes the order of batches, so it cannot go with in_order=False"
+                )
+        elif self.shard:
+            raise ValueError("shard= needs seed=, so that all ranks agree on the order")
+        if self.executor not in ("auto", "threads", "processes") and not hasattr(
+            self.executor, "_start"
+        ):
+            raise ValueError(
+                "executor must be 'auto', 'threads', 'processes' or a batchline.RayExecutor, not "
+                f"{self.executor!r}"
+            )
+        if not isinstance(self.executor, str) and not self.num_workers:
+            raise ValueError("a RayExecutor needs num_workers=, the number of actors to start")
+        if self.on_error not in ("raise", "skip"):
+            raise ValueError(f"on_error must be 'raise' or 'skip', not {self.on_error!r}")
+        if self.batch_transform is not None and not callable(self.batch_transform):
+            raise TypeError(f"batch_transform must be a function, not {self.batch_transform!r}")
+        whole_number("max_errors", self.max_errors, minimum=0)
+        if whole_number("shuffle_buffer", self.shuffle_buffer, minimum=0) and not self._is_stream:
+            raise ValueError(
+                "shuffle_buffer is for streams. This dataset has indices: use shuffle=True"
+            )
+        if self._is_stream and self.on_error == "skip":
+            raise ValueError(
+                "on_error='skip' needs a dataset with indices: a stream that has raised cannot go "
+                "on. Catch the error inside the stream."
+            )
+
+    # What a front end supplies.
+
+    def _flavour(self) -> Flavour:
+        raise NotImplementedError
+
+    def _custom_collate(self) -> Callable[[Any], Any] | None:
+        raise NotImplementedError
+
+    def _reads_whole_stream(self) -> bool:
+        return True
+
+    def _delivering(self, feed: Feed) -> Feed:
+        return feed
+
+    # Epochs.
+
+    def __len__(self) -> int:
+        """The number of steps in a whole epoch, on this rank and every other."""
+        total = len(self.dataset if self._is_stream else self._ordering)
+        return self._my_shard().steps(total, self.batch_size or 1, self.drop_last)
+
+    def __iter__(self) -> Any:
+        return self._new_iterator(None)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is running or comes next, from 0. It advances by itself."""
+        return self._progress.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make `epoch` the next to run. Naming the epoch of a loaded state keeps its position."""
+        self._progress.set_epoch(whole_number("epoch", epoch, minimum=0))
+
+    def cycle(self) -> Iterator[Any]:
+        """Batches without end, epoch after epoch."""
+        while True:
+            empty = self._progress.upcoming[1] == 0
+            for batch in self:
+                empty = False
+                yield batch
+            if empty:
+                raise ValueError(
+                    "cannot cycle: an epoch has no batches. The dataset is empty, or smaller than "
+                    "one step under drop_last=True."
+                )
+
+    def peek(self) -> Any:
+        """A batch to look at, made in this process. Moves neither the position nor any generator."""
+        if self._is_stream and is_running(self.dataset):
+            raise TypeError("cannot peek at an iterator without using up its rows: pass a reader")
+        held = held_objects((self.dataset, self._custom_collate(), self.batch_transform))
+        with preserved_globals(), preserved(value for _, value in held if is_generator(value)):
+            epoch, tasks = self._upcoming_tasks()
+            task = REQUEST if tasks is None else next(tasks, None)
+            result = task and noted(self._fetcher().open(epoch, Place.CALLER).fetch(task))
+        if result is None or result.ended:
+            raise ValueError("there is no batch to peek at: the epoch is empty")
+        return result.batch
+
+    def report(self) -> Report:
+        """The path taken and why, time spent waiting, padding, and advice. Print it."""
+        return Report(**vars(self._report))
+
+    def close(self) -> None:
+        """Stop all workers now. Never required, and the loader can still be used afterwards."""
+        for iterator in list(self._live):
+            iterator.close()
+        if isinstance(self._iterator, Crew):
+            self._iterator.close()
+        self._iterator = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    # State.
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last delivered batch: a few JSON values, alike on every rank."""
+        epoch, cursor = self._progress.position
+        state = {"version": STATE_VERSION, "epoch": epoch, "cursor": cursor, **self._identity()}
+        if cursor and self._order_is_checked():
+            state["digest"] = self._ordering.listing(state["seed"], epoch).digest
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next iterator go on from `state`. Iterators that have started will raise.
+
+        Workers, executor, batch size and world size may differ from the saved run's. A state that
+        is damaged, or was saved for other data, another seed or another sampler, is refused with
+        a ValueError, and nothing changes.
+        """
+        self._load_state(state, self._identity())
+
+    def _load_state(self, state: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+        check_state(state, identity)
+        seed, epoch, cursor = state["seed"], state["epoch"], state["cursor"]
+        if cursor and seed is None:
+            warn(f"Without seed= a loader cannot resume mid-epoch, so epoch {epoch} starts again.")
+            cursor = 0
+        elif cursor and self._is_stream:
+            warn(f"A stream cannot seek: resuming will read and discard its first {cursor:,} rows.")
+        elif cursor:
+            if self._order_is_checked():
+                saved, now = state.get("digest"), self._ordering.listing(seed, epoch).digest
+                if saved != now:
+                    raise refusal(
+                        epoch,
+                        f"for an order with digest {saved}, but the sampler now gives {now}",
+                        "sampler",
+                    )
+            if cursor >= (total := self._ordering.count(seed, epoch)):
+                raise ValueError(
+                    f"cannot resume: the state is damaged: its cursor is {cursor:,}, but an epoch "
+                    f"ends at {total:,}"
+                )
+        self._progress.load(epoch, cursor)
+
+    def _identity(self) -> dict[str, Any]:
+        """What a state must agree with."""
+        if self._is_stream:
+            order = f"a stream with shuffle_buffer={self.shuffle_buffer}"
+            return {"seed": self.seed, "length": None, "order": order}
+        length = len(self.dataset) if hasattr(self.dataset, "__len__") else None
+        return {"seed": self.seed, "length": length, "order": self._ordering.describe()}
+
+    def _order_is_checked(self) -> bool:
+        """Whether states carry a digest of the order. One that differs by rank cannot be."""
+        ordering = self._ordering
+        samplers = (ordering.sampler, getattr(ordering.sampler, "sampler", None))
+        by_rank = any(hasattr(sampler, "num_replicas") for sampler in samplers)
+        return self.seed is not None and ordering.foreign and not by_rank
+
+    # Starting an epoch.
+
+    def _new_iterator(self, feed: Feed | None, setup_seconds: float = 0.0) -> LoaderIterator:
+        iterator = LoaderIterator(self, feed, setup_seconds)
+        self._live.add(iterator)
+        return iterator
+
+    def _seeded_feed(self, number: int, cursor: int) -> Feed:
+        self._check_source()
+        epoch, tasks = self._seeded_tasks(number, cursor)
+        crew = self._crew(lambda: derive_key(epoch.key, "workers", epoch.shard.rank) >> 2)
+        return self._delivering(crew.feed(self, epoch, tasks))
+
+    def _seeded_tasks(self, number: int, cursor: int) -> tuple[Epoch, Iterator[Task] | None]:
+        assert self.seed is not None
+        shard, key = self._my_shard(), derive_key(self.seed, number)
+        if self._is_stream:
+            return self._epoch(key, number=number, cursor=cursor, shard=shard), None
+        spares = (
+            self._spares(self._ordering.keys(self.seed, number)) if self.on_error == "skip" else ()
+        )
+        size = self.batch_size or 1
+        tasks = self._ordering.tasks(self.seed, number, cursor, size, shard, self.drop_last)
+        return self._epoch(key, spares=spares, shard=shard), tasks
+
+    def _upcoming_tasks(self) -> tuple[Epoch, Iterator[Task] | None]:
+        return self._seeded_tasks(*self._progress.position)
+
+    def _epoch(self, key: int, **details: Any) -> Epoch:
+        return Epoch(key, next(_serials), **details)
+
+    def _spares(self, keys: Iterator[Any]) -> list[Any]:
+        """Enough of an epoch's first keys that one must load, if the error budget holds."""
+        return list(islice(keys, min(self.max_errors + 1, MAX_SPARES)))
+
+    def _crew(self, base_seed: Callable[[], int]) -> Crew:
+        """New workers, or the persistent ones, whose previous epoch then ends."""
+        if not (self.persistent_workers and self.num_workers):
+            return Crew(base_seed())
+        for iterator in list(self._live):
+            if iterator._feed is not None:
+                iterator.close()
+        if not (isinstance(self._iterator, Crew) and self._iterator.usable):
+            self._iterator = Crew(base_seed())
+        return self._iterator
+
+    def _fetcher(self) -> Fetcher:
+        batched = self.batch_size is not None or self._ordering.whole_batches
+        common = (
+            self._flavour(),
+            self.dataset,
+            self._custom_collate(),
+            self.batch_transform,
+            batched,
+        )
+        if not self._is_stream:
+            return Fetcher(*common, self.seed is not None, self.on_error == "skip")
+        return StreamFetcher(
+            *common,
+            seeded=self.seed is not None,
+            size=self.batch_size or 1,
+            drop_last=self.drop_last,
+            shuffle_buffer=self.shuffle_buffer,
+            whole=self._reads_whole_stream(),
+        )
+
+    def _my_shard(self) -> Shard:
+        if self.shard is not True:
+            return resolve_shard(self.shard)
+        self._shard = self._shard or resolve_shard(True)
+        return self._shard
+
+    def _check_source(self) -> None:
+        world_size = self._my_shard().world_size
+        if isinstance(self.dataset, Source):
+            self.dataset._check_loader(
+                rows_per_step=self.batch_size and self.batch_size * world_size,
+                sequential=self._ordering.sequential,
+                skipping=self.on_error == "skip",
+            )
+
+    # What iterators and crews report back.
+
+    def _note_path(self, fetcher: Fetcher | None, declined: str | None) -> None:
+        report = self._report
+        work = Work.USER if fetcher is None else fetcher.work
+        report.reason = declined
+        report.path = "one sample at a time" if declined else _PATHS[work]
+        report._pure = work is Work.GATHER and self.batch_transform is None
+        report._bucketed = self._ordering.whole_batches
+        report._cores = (
+            len(os.sched_getaffinity(0))
+            if hasattr(os, "sched_getaffinity")
+            else os.cpu_count() or 1
+        )
+
+    def _note_stream(self, task: Task, ended: bool) -> None:
+        if len(task[1]):
+            self._stream_had_rows = True
+        elif ended and self._stream_had_rows and self._reads_whole_stream() and task is not REQUEST:
+            raise RuntimeError(
+                "This stream had rows in an earlier epoch and has none now: it is an iterator that "
+                "has been used up. Pass a function that makes a new iterator each time it is called."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_iterator": None, "_live": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _live=weakref.WeakSet())
+
+
+_PATHS = {
+    Work.GATHER: "one gather a column",
+    Work.DECODE: "decoded straight into the batch",
+    Work.USER: "one call to the source's take",
+}

@@ -1,0 +1,39 @@
+"""Finding out which rank this is."""
+
+import os
+from typing import Any
+
+from batchline.engine.plans import Shard
+from batchline.errors import whole_number
+from batchline.tensors import loaded_torch
+
+
+def resolve_shard(option: Any) -> Shard:
+    """The shard that a loader's `shard=` stands for, now."""
+    if option is False or option is None:
+        return Shard()
+    if option is True:
+        option = _from_environment()
+    if not (isinstance(option, tuple | list) and len(option) == 2):
+        raise TypeError(f"shard must be True, False or (rank, world_size), not {option!r}")
+    rank = whole_number("the shard's rank", option[0], minimum=0)
+    world_size = whole_number("the shard's world size", option[1])
+    if rank >= world_size:
+        raise ValueError(
+            f"rank {rank} is outside a world of size {world_size}: ranks run from 0 to {world_size - 1}"
+        )
+    return Shard(rank, world_size)
+
+
+def _from_environment() -> tuple[int, int]:
+    distributed = getattr(loaded_torch(), "distributed", None)
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    try:
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    except (KeyError, ValueError):
+        raise RuntimeError(
+            "shard=True found no ranks: torch.distributed is not initialised, and RANK and "
+            "WORLD_SIZE are not both set to numbers. Start the job with torchrun, or pass "
+            "shard=(rank, world_size)."
+        ) from None

@@ -1,0 +1,97 @@
+"""`on_error="skip"`: making a batch of whichever rows can be loaded."""
+
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from batchline.engine.fetch import Fetcher, Noted, Skipped, noted
+from batchline.engine.mismatch import has_none
+from batchline.engine.plans import Task, key_list
+from batchline.errors import name_samples
+
+Failures = dict[int, Exception]
+
+
+def load_skipping(fetcher: Fetcher, task: Task, spares: Sequence[Any]) -> Any:
+    """The batch of a task's good rows. If it has none, a filler made of the first good spare."""
+    given, positions, num_real, number, cursor = task
+    result, failed = _load_survivors(fetcher, given, positions)
+    if not failed:
+        return result
+    keys = key_list(given)
+    kept = [row for row in range(len(keys)) if row not in failed]
+    if kept:
+        result, kept_keys = noted(result), [keys[row] for row in kept]
+    else:
+        result, kept_keys = _filler(fetcher, spares, positions[0], failed[0])
+    # A filler row is another rank's real row, and that rank reports it.
+    result.skipped = [
+        Skipped(keys[row], _kept(failed[row])) for row in sorted(failed) if row < num_real
+    ]
+    kept_positions = [positions[row] for row in kept or [0]]
+    result.task = kept_keys, kept_positions, num_real - len(result.skipped), number, cursor
+    return result
+
+
+def _filler(
+    fetcher: Fetcher, spares: Sequence[Any], position: int, cause: Exception
+) -> tuple[Noted, list[Any]]:
+    for key in spares:
+        result, failed = _load_survivors(fetcher, [key], [position])
+        if not failed:
+            return noted(result), [key]
+    raise RuntimeError(
+        f"Every sample of a batch failed, and so did the epoch's first {len(spares)}, which were "
+        "tried in their place. This is more than on_error='skip' can hide: fix the error above."
+    ) from cause
+
+
+def _load_survivors(fetcher: Fetcher, keys: Any, positions: Sequence[int]) -> tuple[Any, Failures]:
+    if fetcher.reads_singly:
+        return _read_each(fetcher, key_list(keys), positions)
+    try:
+        return fetcher.load(keys, positions), {}
+    except Exception:
+        keys = key_list(keys)
+    failed: Failures = {}
+    for row, key in enumerate(keys):
+        try:
+            fetcher.load([key], [positions[row]])
+        except Exception as error:
+            failed[row] = error
+    kept = [row for row in range(len(keys)) if row not in failed]
+    if failed and not kept:
+        return None, failed
+    return fetcher.load([keys[row] for row in kept], [positions[row] for row in kept]), failed
+
+
+def _read_each(fetcher: Fetcher, keys: list[Any], positions: Sequence[int]) -> tuple[Any, Failures]:
+    failed: Failures = {}
+    with fetcher.scope(positions) as scope:
+        read = fetcher.read(keys, scope, failed)
+        samples = dict(
+            zip((row for row in range(len(keys)) if row not in failed), read, strict=True)
+        )
+
+        def collate() -> Any:
+            if failed and not samples:
+                return None
+            return fetcher.collate([*samples.values()], [keys[row] for row in samples], scope)
+
+        try:
+            return collate(), failed
+        except Exception:
+            empty = [row for row, sample in samples.items() if has_none(sample)]
+            if not (empty and fetcher.collates_itself):
+                raise
+        for row in empty:
+            del samples[row]
+            failed[row] = TypeError(f"{name_samples([keys[row]])} is None, or has a None in it")
+        return collate(), failed
+
+
+def _kept(error: Exception) -> Exception:
+    """`error` with its traceback as text, so that keeping it keeps no samples alive."""
+    if error.__traceback__:
+        error.add_note("Raised at:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
+    return error.with_traceback(None)

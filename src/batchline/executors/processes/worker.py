@@ -1,0 +1,94 @@
+"""The life of a worker process."""
+
+import faulthandler
+import gc
+import os
+import pickle
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from batchline.executors.base import GRACE_S, Failure, Job, Seat, started
+from batchline.executors.processes.channel import Channel
+from batchline.executors.processes.transport import Packer, Parcel
+
+STACK_SIGNAL = signal.SIGURG  # ignored by default, so it cannot kill a worker that is starting
+
+
+def serve(
+    job: Job | None, seat: Seat, slots: int, connection: socket.socket, stacks: socket.socket
+) -> None:
+    """Answer messages until the connection closes. With no `job`, the first message brings it."""
+    gc.freeze()  # collecting inherited objects would copy their pages, and run their finalisers
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the parent to act on
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    faulthandler.enable(stacks.fileno(), all_threads=False)
+    faulthandler.register(STACK_SIGNAL, stacks.fileno())
+    threading.Thread(target=_follow_parent, args=(connection.dup(),), daemon=True).start()
+
+    channel = Channel(connection)
+    messages, by_value = _messages(channel), False
+    if job is None:
+        by_value, pickled = next(messages, (False, b""))
+        job = _Shipped(pickled)
+    packer = Packer(slots, by_value)
+    answer = started(job, seat._replace(allocate=packer.allocate))
+    where = f"Raised in DataLoader worker process {seat.worker}"
+    for ticket, returned, message in messages:
+        packer.take_back(returned)
+        try:
+            parcel, descriptor = _packed(packer, answer(pickle.loads(message)))
+        except Exception as error:
+            parcel, descriptor = Parcel(pickle.dumps(Failure(error, where))), None
+        with suppress(ConnectionError):
+            channel.send(pickle.dumps((ticket, *parcel)), descriptor)
+        if _is_closed(connection):
+            break
+
+
+def _packed(packer: Packer, batch: Any) -> tuple[Parcel, int | None]:
+    try:
+        return packer.pack(batch)
+    except Exception as error:
+        error.add_note(
+            "This batch cannot be pickled, so it cannot leave its worker. Return tensors, arrays "
+            "and plain Python values, or pass executor='threads'."
+        )
+        raise
+
+
+def _messages(channel: Channel) -> Iterator[Any]:
+    with suppress(EOFError):
+        while True:
+            for message, _ in channel.receive():
+                yield pickle.loads(message)
+
+
+class _Shipped:
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
+
+    def start(self, seat: Seat) -> Callable[[Any], Any]:
+        job: Job = pickle.loads(vars(self).pop("_pickled"))
+        return job.start(seat)
+
+
+def _is_closed(connection: socket.socket, wait_s: float = 0) -> bool:
+    poller = select.poll()
+    poller.register(connection, select.POLLHUP)
+    return bool(poller.poll(1000 * wait_s))
+
+
+def _follow_parent(connection: socket.socket) -> None:
+    """End this process once its parent has gone, even if it is stuck in the dataset."""
+    parent = os.getppid()
+    while os.getppid() == parent and not _is_closed(connection, 0.5):
+        pass
+    time.sleep(GRACE_S)
+    os._exit(1)

@@ -1,0 +1,153 @@
+"""The loader for NumPy arrays: for JAX, Paddle, Keras and plain NumPy. It needs no torch."""
+
+import multiprocessing
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NoReturn
+
+import numpy as np
+
+from batchline.engine.fetch import Flavour
+from batchline.engine.loader import Loader
+from batchline.engine.streams import is_stream
+from batchline.errors import whole_number
+from batchline.sources.collate import collate_arrays
+from batchline.sources.wrapped import Declined, Wrapped
+from batchline.structure import Padded, children, is_text, rebuild
+from batchline.tensors import is_tensor, to_array
+
+__all__ = ["DataLoader"]
+
+
+class DataLoader(Loader):
+    """Batches of NumPy arrays, in an order that is a function of the seed.
+
+    The options mean what they do in `batchline.torch.DataLoader`. This loader is always seeded:
+    given no `seed`, it draws one, keeps it in its state, and takes over a loaded state's.
+
+    Examples:
+        >>> import numpy as np
+        >>> [batch.tolist() for batch in DataLoader(np.arange(5), batch_size=2)]
+        [[0, 1], [2, 3], [4]]
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        *,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], Any] | None = None,
+        multiprocessing_context: Any = None,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        seed: int | None = None,
+        shard: bool | tuple[int, int] = False,
+        batch_transform: Callable[[Any], Any] | None = None,
+        executor: Any = "auto",
+        on_error: Literal["raise", "skip"] = "raise",
+        max_errors: int = 100,
+        return_step: bool = False,
+        shuffle_buffer: int = 0,
+    ) -> None:
+        _check_order(dataset, batch_size, shuffle, sampler, batch_sampler, drop_last, shard)
+        if batch_size is not None:
+            batch_size = (
+                None if batch_sampler is not None else whole_number("batch_size", batch_size)
+            )
+        if timeout < 0:
+            raise ValueError(f"timeout must not be negative, and is {timeout}")
+        if isinstance(multiprocessing_context, str):
+            multiprocessing_context = multiprocessing.get_context(multiprocessing_context)
+        if prefetch_factor is not None:
+            prefetch_factor = whole_number("prefetch_factor", prefetch_factor)
+        self._seed_was_drawn = seed is None and not shard
+        self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
+        self.shuffle, self.sampler, self.batch_sampler = bool(shuffle), sampler, batch_sampler
+        self.num_workers = whole_number("num_workers", num_workers, minimum=0)
+        self.collate_fn, self.batch_transform = collate_fn, batch_transform
+        self.timeout, self.worker_init_fn = timeout, worker_init_fn
+        self.multiprocessing_context, self.executor = multiprocessing_context, executor
+        self.prefetch_factor, self.persistent_workers = prefetch_factor, persistent_workers
+        self.seed, self.shard = secrets.randbits(52) if self._seed_was_drawn else seed, shard
+        self.on_error, self.max_errors = on_error, max_errors
+        self.return_step, self.shuffle_buffer, self.in_order = return_step, shuffle_buffer, True
+        self._set_up(self.shuffle, sampler, batch_sampler)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        identity = self._identity()
+        if self._seed_was_drawn and isinstance(state, Mapping) and state.get("seed") is not None:
+            identity["seed"] = state["seed"]
+        self._load_state(state, identity)
+        self.seed = identity["seed"]
+
+    def _flavour(self) -> Flavour:
+        return _Arrays()
+
+    def _custom_collate(self) -> Callable[[Any], Any] | None:
+        return self.collate_fn
+
+
+class _Arrays(Flavour):
+    def collate(self, samples: list[Any]) -> Any:
+        return collate_arrays(samples)
+
+    def convert(self, batch: Any) -> Any:
+        return _to_arrays(batch)
+
+    convert_sample = convert
+
+    def wrap(self, dataset: Any) -> tuple[Wrapped, Callable[[Any], Any]]:
+        wrapped = Wrapped(dataset, tensors=False, other=_decline)
+        return wrapped, lambda indices: _to_arrays(wrapped.take(indices))
+
+
+def _to_arrays(batch: Any) -> Any:
+    kind = type(batch)
+    if kind is np.ndarray or (kind is Padded and type(batch.values) is np.ndarray):
+        return batch
+    if kind is dict:
+        return {name: _to_arrays(item) for name, item in batch.items()}
+    if is_tensor(batch):
+        return to_array(batch)
+    items = None if is_text(batch) else children(batch)
+    return batch if items is None else rebuild(batch, [_to_arrays(item) for item in items])
+
+
+def _decline(dataset: Any) -> NoReturn:
+    raise Declined(f"{type(dataset).__name__} is neither an array nor a batchline.Source")
+
+
+def _check_order(
+    dataset: Any,
+    batch_size: int | None,
+    shuffle: bool | None,
+    sampler: Any,
+    batch_sampler: Any,
+    drop_last: bool,
+    shard: Any,
+) -> None:
+    orders = bool(shuffle) + (sampler is not None) + (batch_sampler is not None)
+    if is_stream(dataset):
+        if orders:
+            raise ValueError(
+                "a stream has no indices, so it takes no shuffle, sampler or batch_sampler. To "
+                "shuffle it, pass shuffle_buffer=."
+            )
+    elif not (
+        hasattr(dataset, "__getitem__") and (hasattr(dataset, "__len__") or orders > bool(shuffle))
+    ):
+        raise TypeError(
+            "a dataset needs __len__ and __getitem__, or must be an iterable or a reader function; "
+            f"{type(dataset).__name__} is none of these"
+        )
+    if orders > 1:
+        raise ValueError("shuffle, sampler and batch_sampler each decide the order: give only one")
+    if batch_sampler is not None and (batch_size not in (1, None) or (drop_last and not shard)):
+        raise ValueError("batch_sampler makes the batches, so it takes no batch_size or drop_last")

@@ -1,0 +1,9 @@
+"""The loader for tensors: change one import, and get torch's batches sooner."""
+
+from torch.utils.data import get_worker_info
+
+from batchline.torch import masked
+from batchline.torch.flavour import collate
+from batchline.torch.loader import DataLoader
+
+__all__ = ["DataLoader", "collate", "get_worker_info", "masked"]

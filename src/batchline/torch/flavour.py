@@ -1,0 +1,129 @@
+"""What the engine must know to make torch's batches, and to be torch's worker."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate, default_convert
+from torch.utils.data._utils import collate as stock
+from torch.utils.data._utils import worker as stock_worker
+
+from batchline.engine.fetch import Flavour
+from batchline.executors.base import Allocate
+from batchline.kernels import Indices, checked_rows
+from batchline.sources.base import Rows, Source, Work, takes_batches
+from batchline.sources.wrapped import Declined, Wrapped
+from batchline.structure import to_tensors
+from batchline.tensors import is_plain_tensor
+
+
+def collate(samples: Any) -> Any:
+    """The `collate_fn` for a batchline source inside a stock torch loader.
+
+    It takes the batch from the source in one call, padding included. Given anything else, it is
+    torch's `default_collate`.
+    """
+    if isinstance(samples, Rows) and samples.unread and takes_batches(samples.source):
+        return to_tensors(samples.source.take(checked_rows(samples.indices, len(samples.source))))
+    return default_collate(list(samples) if isinstance(samples, Rows) else samples)
+
+
+class Tensors(Flavour):
+    def __init__(self, vectorize: bool) -> None:
+        self._vectorize = vectorize
+        self._allocate: Allocate | None = None
+        self._collating = False
+
+    def collate(self, samples: list[Any]) -> Any:
+        self._collating = True
+        try:
+            return default_collate(samples)
+        finally:
+            self._collating = False
+
+    def convert(self, batch: Any) -> Any:
+        return to_tensors(batch)
+
+    def convert_sample(self, sample: Any) -> Any:
+        return default_convert(sample)  # type: ignore[no-untyped-call]
+
+    def wrap(self, dataset: Any) -> tuple[Wrapped, Callable[[Any], Any]]:
+        wrapped = Wrapped(dataset, tensors=True, other=self._vectorized)
+        if not wrapped.has_sources and _collation_is_extended():
+            raise Declined("default_collate_fn_map has been changed")
+        return wrapped, wrapped.take
+
+    def _vectorized(self, dataset: Any) -> Source:
+        if not self._vectorize:
+            raise Declined("vectorize=False")
+        if getattr(dataset, "__getitems__", None):
+            raise Declined(f"{type(dataset).__name__} has its own __getitems__")
+        from batchline.torch.vectorize import vectorize
+
+        return _Vectorized(dataset, vectorize(dataset))
+
+    def enter_worker(self, worker: int, count: int, seed: int, dataset: Any) -> None:
+        stock_worker._worker_info = WorkerInfo(
+            id=worker, num_workers=count, seed=seed, dataset=dataset
+        )
+        # In a worker, torch's own would stack into a new shared-memory segment each time.
+        if stock.default_collate_fn_map[torch.Tensor] is stock.collate_tensor_fn:
+            stock.default_collate_fn_map[torch.Tensor] = self._stack
+
+    def collate_into(self, allocate: Allocate) -> None:
+        self._allocate = allocate
+
+    def worker_was_consulted(self) -> bool:
+        return WorkerInfo.consulted
+
+    def _stack(self, samples: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
+        first = samples[0]
+        if first.layout is not torch.strided or first.is_nested:
+            return stock.collate_tensor_fn(samples, collate_fn_map=collate_fn_map)  # type: ignore[no-any-return]
+        out = None
+        if self._collating and self._allocate:
+            memory = self._allocate(first.nbytes * len(samples))
+            if memory is not None and all(_can_share(sample, first) for sample in samples):
+                out = torch.from_numpy(memory).view(first.dtype).view(len(samples), *first.shape)
+        return torch.stack(samples, out=out)
+
+
+def _can_share(sample: Any, first: torch.Tensor) -> bool:
+    return (
+        is_plain_tensor(sample)
+        and sample.is_cpu
+        and (sample.dtype, sample.shape) == (first.dtype, first.shape)
+    )
+
+
+def _collation_is_extended() -> bool:
+    ours = (stock.__name__, __name__)
+    return any(
+        getattr(fn, "__module__", "") not in ours for fn in stock.default_collate_fn_map.values()
+    )
+
+
+class WorkerInfo(stock_worker.WorkerInfo):
+    """torch's, noting whether anyone has asked which worker this is."""
+
+    __slots__ = ()
+    consulted = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "id":
+            WorkerInfo.consulted = True
+        return super().__getattribute__(name)
+
+
+class _Vectorized(Source):
+    def __init__(self, dataset: Any, take: Callable[[Indices], Any]) -> None:
+        self._dataset, self._take = dataset, take
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def take(self, indices: Indices) -> Any:
+        return self._take(indices)
+
+    def _work(self) -> Work:
+        return Work.GATHER

@@ -1,0 +1,312 @@
+"""The torch front end."""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, tee
+from time import perf_counter
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch.utils import data as stock
+
+from batchline.engine.crew import Crew
+from batchline.engine.feeds import Feed
+from batchline.engine.fetch import Flavour
+from batchline.engine.loader import Loader
+from batchline.engine.plans import Epoch, Task, key_list
+from batchline.engine.streams import is_stream, open_stream
+from batchline.errors import warn
+from batchline.seeding import derive_key, preserved_globals
+from batchline.sources.base import Source
+from batchline.sources.wrapped import torch_class
+from batchline.torch.device import delivering
+from batchline.torch.draws import draw_seed, start_tasks
+from batchline.torch.flavour import Tensors, collate
+from batchline.torch.relay import Relay, relay_for
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
+    """torch's `DataLoader`, faster, and with what it lacks.
+
+    It takes all of torch's arguments. With the options below at their defaults it gives the same
+    batches, from the same random draws. `dataset` may also be a batchline source, any iterable, or
+    a function that returns one.
+
+    Args:
+        seed: Makes order and randomness a function of this number alone, whatever the workers.
+            Exact resume and sharding need it.
+        shard: True takes the rank and world size from `torch.distributed`, else from `RANK` and
+            `WORLD_SIZE`. Or `(rank, world_size)`. `batch_size` is per rank.
+        batch_transform: A function of one whole batch, run by the workers if there are any.
+        executor: What `num_workers` starts: "threads", "processes" or a `RayExecutor`. "auto" runs
+            your code in processes, and pure gathers inline or on threads.
+        on_error: "skip" leaves out samples that raise, and lists them in `errors`.
+        max_errors: How many samples may be skipped in an epoch before the loader raises.
+        return_step: Yield `(batch, Step)`.
+        shuffle_buffer: For a stream, how many rows to shuffle among.
+        vectorize: Run a `__getitem__` that provably only indexes arrays once per batch.
+        device: Deliver batches on this device. `Padded.lengths` stays on the CPU.
+
+    Examples:
+        >>> list(DataLoader(torch.arange(5), batch_size=2))
+        [tensor([0, 1]), tensor([2, 3]), tensor([4])]
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], Any] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+        shard: bool | tuple[int, int] = False,
+        batch_transform: Callable[[Any], Any] | None = None,
+        executor: Any = "auto",
+        on_error: Literal["raise", "skip"] = "raise",
+        max_errors: int = 100,
+        return_step: bool = False,
+        shuffle_buffer: int = 0,
+        vectorize: bool = True,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        if isinstance(sampler, Relay) and sampler.data_source is dataset:  # a trainer's rebuild
+            ordering = sampler.ordering
+            shuffle, sampler = (
+                ordering.shuffle,
+                None if ordering.whole_batches else ordering.sampler,
+            )
+        if is_stream(dataset) and not isinstance(dataset, stock.IterableDataset):
+            if shuffle:
+                raise ValueError("a stream has no indices to shuffle: pass shuffle_buffer= instead")
+            dataset = _Stream(dataset)
+        if (
+            collate_fn is None
+            and (batch_size is not None or batch_sampler is not None)
+            and _is_ours(dataset)
+        ):
+            collate_fn = collate  # so that a stock loader built from this one still pads
+        drops_a_step = bool(shard) and batch_sampler is not None and drop_last
+        stock.DataLoader.__init__(
+            self,
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            False if drops_a_step else drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        self.seed, self.shard, self.executor = seed, shard, executor
+        self.batch_transform, self.return_step = batch_transform, return_step
+        self.on_error, self.max_errors = on_error, max_errors
+        self.shuffle_buffer, self.vectorize, self.device = shuffle_buffer, vectorize, device
+        if seed is not None and generator is not None:
+            raise ValueError("seed= and generator= would both decide the order: give only one")
+        if shard and any(
+            map(_shards_itself, (sampler, batch_sampler, getattr(batch_sampler, "sampler", None)))
+        ):
+            raise ValueError("shard= and a DistributedSampler would shard twice: give only one")
+        if device is not None:
+            torch.device(device)  # refuses a misspelt one now
+        self._set_up(bool(shuffle), sampler, batch_sampler)
+        if drops_a_step:
+            vars(self)["drop_last"] = True  # torch freezes these attributes
+        if self.seed is not None:
+            relay = vars(self)["sampler"] = relay_for(
+                self._ordering, self._progress, self.seed, bool(shard)
+            )
+            if batch_sampler is None and self.batch_sampler is not None:
+                self.batch_sampler.sampler = relay  # type: ignore[union-attr]
+
+    def __len__(self) -> int:
+        return stock.DataLoader.__len__(self) if self.seed is None else super().__len__()
+
+    def __iter__(self) -> Any:
+        if isinstance(self.dataset, stock.IterDataPipe) and self._is_plain():
+            return stock.DataLoader.__iter__(self)  # they seed and shard in ways of their own
+        if self.timeout and not self.num_workers:
+            raise AssertionError("timeout needs workers to wait for: set num_workers, or timeout=0")
+        if self.num_workers and self.prefetch_factor is not None and self.prefetch_factor <= 0:
+            raise AssertionError("prefetch_factor must be at least 1")
+        if self.seed is not None:
+            return super().__iter__()
+        started = perf_counter()
+        crew, feed = self._unseeded_feed()
+        iterator = self._new_iterator(feed, perf_counter() - started)
+        if crew is self._iterator:  # as in torch, persistent workers have one iterator
+            if earlier := crew.iterator and crew.iterator():
+                earlier.__dict__, iterator.__dict__ = iterator.__dict__, earlier.__dict__
+                iterator = earlier
+            crew.iterator = weakref.ref(iterator)
+        return iterator
+
+    def _unseeded_feed(self) -> tuple[Crew, Feed]:
+        self._check_source()
+        sampler = self._index_source()
+        tasks = None
+
+        def base_seed() -> int:
+            # For new workers torch starts the sampler, draws this, and starts the sampler again.
+            nonlocal tasks
+            tasks = self._start_tasks(sampler)
+            return draw_seed(self.generator)
+
+        crew = self._crew(base_seed)
+        if self.num_workers:
+            if not crew.passes:
+                self.check_worker_number_rationality()  # type: ignore[no-untyped-call]
+            tasks = self._start_tasks(sampler)
+        epoch, tasks = self._unseeded_epoch(derive_key(crew.base_seed, crew.passes), tasks)
+        self._streamed = 0
+        return crew, self._delivering(crew.feed(self, epoch, tasks))
+
+    def _index_source(self) -> Any:
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    def _start_tasks(self, sampler: Any) -> Iterator[Task] | None:
+        return None if self._is_stream else start_tasks(sampler, self.batch_sampler is not None)
+
+    def _unseeded_epoch(
+        self, key: int, tasks: Iterator[Task] | None
+    ) -> tuple[Epoch, Iterator[Task] | None]:
+        if tasks is None or self.on_error != "skip":
+            return self._epoch(key), tasks
+        tasks, head = tee(tasks)
+        spares = self._spares(chain.from_iterable(key_list(task[0]) for task in head))
+        return self._epoch(key, spares=spares), tasks
+
+    def _upcoming_tasks(self) -> tuple[Epoch, Iterator[Task] | None]:
+        if self.seed is not None:
+            return super()._upcoming_tasks()
+        try:  # a copy, since a sampler may have a generator, or count its passes
+            sampler, generator = copy.deepcopy(
+                (self._index_source(), self.generator), {id(self.dataset): self.dataset}
+            )
+        except Exception as error:
+            raise TypeError(
+                f"cannot peek without advancing the sampler, which cannot be copied: {error}"
+            ) from None
+        tasks = self._start_tasks(sampler)
+        return self._unseeded_epoch(derive_key(draw_seed(generator), 0), tasks)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make `epoch` the next to run. Naming the epoch of a loaded state keeps its position.
+
+        Without `seed=`, this is passed on to a sampler or dataset that has a `set_epoch`.
+        """
+        super().set_epoch(epoch)
+        if self.seed is None:
+            inner = getattr(self.batch_sampler, "sampler", None)
+            for part in (
+                self.batch_sampler,
+                self.sampler if inner is None else inner,
+                self.dataset,
+            ):
+                if hasattr(part, "set_epoch"):
+                    part.set_epoch(epoch)  # type: ignore[union-attr]
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        if self.seed is None and self._ordering.foreign and state["cursor"]:
+            # Only its length tells that a foreign sampler has given its last batch.
+            with suppress(NotImplementedError, TypeError), preserved_globals():
+                if state["cursor"] == len(self):
+                    state.update(epoch=state["epoch"] + 1, cursor=0)
+        return state
+
+    state_dict.__doc__ = Loader.state_dict.__doc__
+
+    def _is_plain(self) -> bool:
+        """Whether none of the added options asks for anything."""
+        added = (
+            self.batch_transform,
+            self.return_step,
+            self.shuffle_buffer,
+            self.executor != "auto",
+        )
+        return self.seed is None and self.device is None and not any(added)
+
+    def _flavour(self) -> Flavour:
+        return Tensors(self.vectorize)
+
+    def _custom_collate(self) -> Callable[[Any], Any] | None:
+        batched = self.batch_sampler is not None
+        defaults = (stock.default_collate, collate) if batched else (stock.default_convert,)
+        return None if any(self.collate_fn is default for default in defaults) else self.collate_fn
+
+    def _reads_whole_stream(self) -> bool:
+        as_in_torch = self.seed is None and not isinstance(self.dataset, _Stream)
+        return not (
+            as_in_torch and (self.executor in ("auto", "processes") or not self.num_workers)
+        )
+
+    def _delivering(self, feed: Feed) -> Feed:
+        return delivering(feed, self.device, self.pin_memory, self.pin_memory_device)
+
+    def _note_stream(self, task: Task, ended: bool) -> None:
+        super()._note_stream(task, ended)
+        promised = self._IterableDataset_len_called
+        if promised is not None and not ended:
+            self._streamed += 1
+            if self._streamed > promised:
+                warn(
+                    f"Length of IterableDataset was reported to be {promised}, but {self._streamed} "
+                    "batches have come from it. With workers, each must take only its own share."
+                )
+
+
+class _Stream(stock.IterableDataset[Any]):
+    """A reader or an iterable, as something that torch and the trainers know to be a stream."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __iter__(self) -> Iterator[Any]:
+        return open_stream(self.stream)
+
+    def __len__(self) -> int:
+        return len(self.stream)
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.stream, "set_epoch"):
+            self.stream.set_epoch(epoch)
+
+
+def _is_ours(dataset: Any) -> bool:
+    return (
+        _is_ours(dataset.dataset)
+        if torch_class(dataset) == "Subset"
+        else isinstance(dataset, Source)
+    )
+
+
+def _shards_itself(sampler: object) -> bool:
+    return isinstance(sampler, stock.DistributedSampler) and not isinstance(sampler, Relay)

@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random import mtrand
 
 from batchline.engine.held import held_objects, is_generator
 from batchline.structure import leaves
@@ -44,11 +45,7 @@ class Watch:
 
     def begin(self) -> None:
         torch = loaded_torch()
-        reseeded = (
-            random.seed.__self__,
-            np.random.seed.__self__,
-            torch and torch.default_generator,
-        )  # type: ignore[attr-defined]
+        reseeded = (random._inst, mtrand._rand, torch and torch.default_generator)
         self._generators = [
             (path, value, copy.deepcopy(value))
             for path, value in held_objects(self._dataset)

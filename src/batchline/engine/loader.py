@@ -148,7 +148,7 @@ class Loader:
                 )
 
     def peek(self) -> Any:
-        """A batch to look at, made in this process. Moves neither the position nor any generator."""
+        """A batch to look at, made in this process. Moves no position and no random generator."""
         if self._is_stream and is_running(self.dataset):
             raise TypeError("cannot peek at an iterator without using up its rows: pass a reader")
         held = held_objects((self.dataset, self._custom_collate(), self.batch_transform))
@@ -337,8 +337,8 @@ class Loader:
             self._stream_had_rows = True
         elif ended and self._stream_had_rows and self._reads_whole_stream() and task is not REQUEST:
             raise RuntimeError(
-                "This stream had rows in an earlier epoch and has none now: it is an iterator that "
-                "has been used up. Pass a function that makes a new iterator each time it is called."
+                "This stream had rows in an earlier epoch and has none now: its iterator "
+                "has been used up. Pass a function that makes a new iterator at each call."
             )
 
     def __getstate__(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def explain(
     for key, sample in zip(keys, samples, strict=True):
         if _form(sample) != _form(first):
             remedy = (
-                "Give every sample the same fields, or raise in __getitem__ and pass on_error='skip'."
+                "Give all samples the same fields, or raise for these and pass on_error='skip'."
                 if isinstance(first, Mapping | tuple)
                 else "To pad them, pass collate_fn=batchline.PadCollate()."
             )

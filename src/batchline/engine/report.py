@@ -69,12 +69,13 @@ class Report:
         if self.waiting_seconds / self.batches < 5e-4 and self.reason:
             return "Samples are cheap, so Python is the cost. Put the data in a batchline.Table."
         if self.workers < self._cores:
-            return f"The loop waits for data. Try num_workers={min(self._cores, 2 * self.workers or 4)}."
+            more = min(self._cores, 2 * self.workers or 4)
+            return f"The loop waits for data. Try num_workers={more}."
         if self.executor == "threads" and self.reason:
             return "The threads may be waiting for the GIL. Try executor='processes'."
         return (
-            "Every core is loading. Do the repeated work once, ahead of training, or spread it over "
-            "a cluster with batchline.RayExecutor."
+            "Every core is loading. Do the repeated work once, ahead of training, or spread it "
+            "over a cluster with batchline.RayExecutor."
         )
 
     def _count_padding(self, batch: Any, weight: int) -> bool:

@@ -20,7 +20,7 @@ def resolve_shard(option: Any) -> Shard:
     world_size = whole_number("the shard's world size", option[1])
     if rank >= world_size:
         raise ValueError(
-            f"rank {rank} is outside a world of size {world_size}: ranks run from 0 to {world_size - 1}"
+            f"rank {rank} is outside a world of size {world_size}: the last is {world_size - 1}"
         )
     return Shard(rank, world_size)
 

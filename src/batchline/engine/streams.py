@@ -122,8 +122,8 @@ class StreamFetcher(Fetcher):
             found = len(self._read(min(missing, 256)))
             if not found:
                 raise ValueError(
-                    f"cannot resume: the state was saved after {self._epoch.cursor:,} rows, but the "
-                    f"stream has {self._position:,}. Load it with the same data."
+                    f"cannot resume: the state was saved after {self._epoch.cursor:,} rows, but "
+                    f"the stream has {self._position:,}. Load it with the same data."
                 )
             self._position += found
 

@@ -15,9 +15,7 @@ from batchline.structure import Padded, children, rebuild
 def delivering(feed: Feed, device: Any, pin_memory: bool, pin_memory_device: str) -> Feed:
     """`feed`, with its batches moved to `device` or pinned, as the loader's options ask."""
     if pin_memory and pin_memory_device:
-        warn(
-            "pin_memory_device is deprecated and ignored: memory is pinned for the current accelerator."
-        )
+        warn("pin_memory_device is deprecated and ignored: the current accelerator is used.")
     if device is not None:
         return _Mapped(feed, lambda batch: _moved(batch, torch.device(device)))
     if not pin_memory:

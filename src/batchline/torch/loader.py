@@ -278,8 +278,9 @@ class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
             self._streamed += 1
             if self._streamed > promised:
                 warn(
-                    f"Length of IterableDataset was reported to be {promised}, but {self._streamed} "
-                    "batches have come from it. With workers, each must take only its own share."
+                    f"Length of IterableDataset was reported to be {promised}, but "
+                    f"{self._streamed} batches have come from it. Each worker must take only its "
+                    "own share."
                 )
 
 

@@ -43,8 +43,8 @@ class Shipment:
             return _cloudpickled(self._job, copying)
         except Exception as error:
             error.add_note(
-                "Workers that are not forked get the dataset and the loader's functions by pickling. "
-                "Open files and connections in worker_init_fn, not in __init__."
+                "Workers that are not forked get the dataset and the loader's functions by "
+                "pickling. Open files and connections in worker_init_fn, not in __init__."
             )
             raise
 

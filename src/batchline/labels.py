@@ -53,4 +53,4 @@ def _by_first_appearance(name: str, labels: np.ndarray[Any, Any]) -> Indices:
     np.minimum.at(first_rows, labels, np.arange(size))
     codes = np.empty(len(first_rows), np.int64)
     codes[np.argsort(first_rows, kind="stable")] = np.arange(len(codes))
-    return codes[labels]
+    return codes.take(labels.astype(np.intp, copy=False))

@@ -1,7 +1,7 @@
 """Handling tensors without importing torch: whoever hands us one has imported it already."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,12 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def are_tensors(values: Iterable[object]) -> bool:
+    """Whether there are values, and all of them are tensors."""
+    torch, kinds = loaded_torch(), set(map(type, values))
+    return bool(torch and kinds) and all(issubclass(kind, torch.Tensor) for kind in kinds)
+
+
 def is_plain_tensor(value: Any) -> bool:
     """Whether `value` is an exact, dense tensor that says all it has to say in its memory."""
     torch = loaded_torch()
@@ -32,15 +38,13 @@ def is_plain_tensor(value: Any) -> bool:
 
 def memory_of(tensor: Any) -> np.ndarray[Any, Any]:
     """A plain CPU tensor's memory as an array: of integers, if NumPy lacks the dtype."""
-    memory: np.ndarray[Any, Any]
     try:
-        memory = tensor.numpy()
+        return np.asarray(tensor.numpy())
     except TypeError:
-        memory = tensor.view(getattr(loaded_torch(), f"int{8 * tensor.itemsize}")).numpy()
-    return memory
+        return np.asarray(tensor.view(getattr(loaded_torch(), f"int{8 * tensor.itemsize}")).numpy())
 
 
-def follow(array: np.ndarray[Any, Any]) -> Callable[[], np.ndarray[Any, Any]]:
+def follow(array: Any) -> Callable[[], Any]:
     """A function that gives `array`, wherever torch may have moved its memory since.
 
     A tensor moves on `share_memory_()`, and so on being sent to another process. NumPy views of it
@@ -50,11 +54,11 @@ def follow(array: np.ndarray[Any, Any]) -> Callable[[], np.ndarray[Any, Any]]:
     while isinstance(owner, np.ndarray):
         owner = owner.base
     if not is_tensor(owner) or not array.size:
-        return lambda: array
+        return partial(np.asanyarray, array)
     storage = owner.untyped_storage()
     offset = array.ctypes.data - storage.data_ptr()
 
-    def current() -> np.ndarray[Any, Any]:
+    def current() -> Any:
         if storage.data_ptr() + offset == array.ctypes.data:
             return array
         memory = owner.new_empty(0, dtype=loaded_torch().uint8).set_(storage).numpy()

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 from batchline import PadCollate, Padded, Ragged, Table
+from batchline.numpy import DataLoader as NumpyLoader
 from batchline.sources.collate import collate_arrays
+from batchline.torch import DataLoader
 from tests.helpers import assert_same, run_python
 
 DEVICES = [
@@ -125,6 +127,14 @@ def test_in_a_stock_loader_over_a_source():
     first, last = torch.utils.data.DataLoader(table, batch_size=2, collate_fn=collate)
     assert_same(first["tokens"].values, torch.tensor([[1, 2], [3, 9]]))
     assert_same(last["y"], torch.tensor([2]))
+
+
+@pytest.mark.parametrize(("loader", "array"), [(DataLoader, torch.tensor), (NumpyLoader, np.array)])
+@pytest.mark.parametrize("row", [list, np.array, torch.tensor])
+def test_each_of_our_loaders_delivers_its_own_array_type(loader, array, row):
+    (batch,) = loader([(row([1, 2]), 0), (row([3]), 1)], batch_size=2, collate_fn=PadCollate())
+    tokens = Padded(array([[1, 2], [3, 0]]), array([2, 1]), array([[True, True], [True, False]]))
+    assert_same(batch, (tokens, array([0, 1])))
 
 
 def test_other_fields_go_to_the_given_default():

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 from batchline import Padded, Ragged
+from batchline.torch import DataLoader
 from tests.helpers import assert_same
 
 
@@ -82,6 +83,8 @@ def test_from_flat_widens_without_copying_and_pads_in_the_wider_dtype(stored, dt
     ragged = Ragged.from_flat(flat, [0, 1, 3], dtype=dtype, pad_value=pad_value)
     flat[:] = 1, 2, 3
     assert_same(ragged.take([0, 1]).values, np.array([[1, pad_value], [2, 3]], dtype))
+    (joined,) = DataLoader(torch.utils.data.ConcatDataset([ragged, ragged]), batch_size=4)
+    assert_same(joined.values.numpy(), np.array([[1, pad_value], [2, 3]] * 2, dtype))
 
 
 def test_empty_data():
@@ -115,6 +118,7 @@ def test_a_view_of_a_subclass_sees_the_original_row_numbers():
         ([torch.ones(2, 3), torch.ones(2)], {}, ValueError, r"row 1 has shape \(2,\)"),
         ([[[1, 2]], [[1, 2, 3]]], {}, ValueError, r"row 1 has shape \(1, 3\)"),
         ([[[1]], [[1], [1, 2]]], {}, ValueError, "steps of row 1 differ"),
+        ([torch.ones(1), torch.tensor(2)], {}, TypeError, "row 1 is not a sequence"),
         ([[1], 2], {}, TypeError, "row 1 is not a sequence"),
         ([[1], torch.tensor(2)], {}, TypeError, "row 1 is not a sequence"),
         ([[1], ["word"]], {}, TypeError, "row 1 .*Vocabulary"),
@@ -122,7 +126,8 @@ def test_a_view_of_a_subclass_sees_the_original_row_numbers():
         ([[1], [2**64]], {}, TypeError, "row 1"),
         ([[-1], [2**63]], {}, TypeError, f"row 1 holds {2**63}"),
         ([[0.5], [2**53 + 1]], {}, TypeError, f"row 1 holds {2**53 + 1}"),
-        ([np.ones(1), np.ma.masked_equal([1], 1)], {}, TypeError, "row 1 .*mask"),
+        ([np.ones(1), np.ma.masked_equal([1], 1)], {}, TypeError, "(?s)mask.*sequence 1"),
+        ([np.ones(1, "m8[s]")], {}, TypeError, "row 0 is timedelta64"),
         ([torch.ones(1, requires_grad=True)], {}, TypeError, "detach"),
         ([[1], [], [300]], {"dtype": np.uint8}, ValueError, "row 2 holds 300"),
         ([[1], [1.5]], {"dtype": int}, ValueError, "row 1 holds 1.5"),

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from batchline import Padded, Ragged, Table
 from batchline.sources.base import Work
 from batchline.structure import leaves
-from tests.helpers import assert_same
+from batchline.torch import DataLoader
+from tests.helpers import assert_same, check_resume
 
 
 class Pair(NamedTuple):
@@ -205,6 +206,11 @@ def test_views_of_views(outer, data):
         assert copy["name"].tolist() == ["abcdef"[row] for row in rows]
 
 
+def test_a_loader_over_a_view_resumes():
+    view = mixed().select([5, 0, 3, 1, 2])
+    assert len(check_resume(lambda: DataLoader(view, batch_size=2, shuffle=True, seed=0))) == 6
+
+
 def test_adding_and_dropping_columns_of_a_view():
     view = mixed().select([4, 1])
     table = view.with_columns({"t": [7, 8], "new": view["name"]}).drop("x", "tokens")
@@ -221,6 +227,7 @@ def test_a_view_of_a_subclass_keeps_its_own_data_aligned():
 
     view = Weighted({"x": [1, 2, 3]}).select([2, 1])
     assert_same(view.take([0]), {"x": np.array([3]), "weight": np.array([30])})
+    assert view["x"].tolist() == [3, 2]
     assert view._work() is Work.USER
 
 
@@ -229,6 +236,17 @@ def test_arrays_are_used_in_place():
     table = Table((array, tensor))
     array[1] = tensor[1] = 5
     assert [column.item() for column in table.take([1])] == [5, 5]
+
+
+def test_a_tensor_that_is_given_new_data_is_followed():
+    tensor = torch.zeros(3)
+    table = Table({"x": tensor})
+    for read in lambda: table.take([2])["x"], lambda: table[2]["x"]:
+        tensor.data = tensor + 1
+        assert read().item() == tensor[2].item()
+    tensor.data = torch.zeros(4)
+    with pytest.raises(ValueError, match=r"(?s)3 rows now has 4.*column 'x'"):
+        table.take([0])
 
 
 @pytest.mark.parametrize("read", [lambda table: table.take(range(6)), lambda table: table[3]])

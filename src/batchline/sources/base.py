@@ -182,7 +182,7 @@ class Column(Source):
     def tolist(self) -> list[Any]:
         """Every row, as Python values."""
         batch = self.take(np.arange(len(self)))
-        return batch if isinstance(batch, list) else batch.tolist()  # type: ignore[no-any-return]
+        return batch if isinstance(batch, list) else batch.tolist()
 
     def select(self, indices: Any) -> "Column":
         return ColumnView(self, selected_rows(indices, len(self)))
@@ -205,6 +205,8 @@ class View(Source):
         return self._source.take(self._lookup(indices))
 
     def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str):  # a column, if the source has columns
+            return self._source[index].select(self._rows)
         return self._source[int(self._lookup([operator.index(index)])[0])]
 
     @property

@@ -93,4 +93,4 @@ def _is_rounding(held: Any, number: Any) -> bool:
 
 
 def _cast_then(dtype: np.dtype[Any], finish: Callable[[Array], Any], rows: Array) -> Any:
-    return finish(rows.astype(dtype))
+    return finish(rows.astype(dtype, copy=False))

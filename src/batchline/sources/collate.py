@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from batchline.kernels import Array
-from batchline.sources.exact import check_exact
+from batchline.sources.exact import check_exact, exact_array
 from batchline.structure import children, rebuild
 from batchline.tensors import is_tensor, to_array
 
@@ -66,10 +66,12 @@ def fields_of(samples: Sequence[Any]) -> dict[Any, list[Any]] | None:
     first = _by_field(samples[0])
     if first is None:
         return None
+    if set(map(type, samples)) == {tuple} and len(set(map(len, samples))) == 1:  # a shortcut
+        return dict(enumerate(map(list, zip(*samples, strict=True))))
     fields: dict[Any, list[Any]] = {key: [] for key in first}
     for row, sample in enumerate(samples):
-        found = _by_field(sample)
-        if found is None or isinstance(sample, Mapping) != isinstance(samples[0], Mapping):
+        found = sample if type(sample) is dict else _by_field(sample)
+        if found is None or (found is sample) != (first is samples[0]):  # only one is a mapping
             raise _unlike(row, samples)
         if found.keys() != fields.keys():
             if isinstance(sample, tuple | list):
@@ -111,11 +113,8 @@ def _text(samples: list[Any]) -> list[Any]:
 
 
 def _stack(samples: list[Any]) -> Array:
-    kinds = set(map(type, samples))
-    if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
-        raise TypeError("a masked array would lose its mask: call .filled() on it")
-    if not kinds <= {np.ndarray, int, float, list}:
-        samples = [to_array(sample) if is_tensor(sample) else sample for sample in samples]
+    if not set(map(type, samples)) <= {np.ndarray, int, float, list}:
+        samples = list(map(_for_numpy, samples))
     try:
         batch = np.array(samples)
     except ValueError:
@@ -126,6 +125,13 @@ def _stack(samples: list[Any]) -> Array:
         raise TypeError("the rows of the batch have no dtype in common")
     check_exact(samples, batch)
     return batch if batch.dtype.isnative else batch.astype(batch.dtype.newbyteorder("="))
+
+
+def _for_numpy(sample: Any) -> Any:
+    if is_tensor(sample):
+        return to_array(sample)
+    foreign = hasattr(sample, "__array__") and not isinstance(sample, np.generic)
+    return exact_array(sample) if foreign else sample
 
 
 def _check_rows(samples: list[Any]) -> None:

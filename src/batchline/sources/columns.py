@@ -6,20 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from batchline.kernels import Array
 from batchline.sources.base import Column
 from batchline.sources.dense import dense_column
-from batchline.sources.exact import check_exact
+from batchline.sources.exact import check_exact, exact_array
 from batchline.sources.strings import Strings
-from batchline.tensors import is_tensor, loaded_torch
+from batchline.tensors import are_tensors, is_tensor, loaded_torch
 
 
 def column_of(data: Any) -> Column:
     """A column that uses an array or a tensor in place, or packs a list once."""
-    if isinstance(data, np.ma.MaskedArray):
-        raise TypeError("a masked array would lose its mask: call .filled() on it")
-    if hasattr(data, "__array__") and not (is_tensor(data) or isinstance(data, np.ndarray)):
-        data = _foreign_array(data)
+    if hasattr(data, "__array__") and not is_tensor(data):
+        data = exact_array(data)
     if getattr(data, "ndim", None) == 0 or isinstance(data, str | bytes):
         raise TypeError(f"a single value has no rows: {data!r:.60}")
     if is_tensor(data) or (isinstance(data, np.ndarray) and data.dtype.kind not in "OUST"):
@@ -33,24 +30,8 @@ def column_of(data: Any) -> Column:
     return dense_column(_stacked(items))
 
 
-def _foreign_array(data: Any) -> Array:
-    """Another library's array as NumPy's, unless that library retypes it on the way."""
-    array = np.asarray(data)
-    declared = str(data.dtype if hasattr(data, "dtype") else getattr(data, "type", "")).lower()
-    if array.dtype == object and hasattr(data, "isna"):  # pandas has several marks for "missing"
-        return np.where(np.asarray(data.isna()), np.array(None), array)
-    if array.dtype.kind == "f" and "int" in declared and np.isnan(array).any():
-        raise ValueError(
-            f"row {np.argwhere(np.isnan(array))[0, 0]} is missing, which would turn these integers "
-            "into floats. Fill it in, or convert the column to floats yourself."
-        )
-    if array.dtype.kind in "iu" and "float" in declared:  # Paddle's bfloat16 arrives as its bits
-        raise TypeError(f"NumPy cannot hold {data.dtype}: convert the column to float32")
-    return array
-
-
 def _stacked(items: Sequence[Any]) -> Any:
-    tensors = len(items) > 0 and all(map(is_tensor, items))
+    tensors = are_tensors(items)
     try:
         stacked = loaded_torch().stack(list(items)) if tensors else np.array(items)
     except (RuntimeError, ValueError):

@@ -10,20 +10,41 @@ from batchline.tensors import is_plain_tensor, is_tensor, loaded_torch
 
 
 class Dense(Column):
-    """Rows gathered by the kernel. Batches are tensors if the buffer was made of tensors."""
+    """Rows gathered by the kernel. Batches are tensors if the buffer was made of tensors.
 
-    def __init__(self, buffer: Buffer) -> None:
-        self.buffer = buffer
+    Given the `tensor` that the buffer was made of, it keeps up with `tensor.data = ...`.
+    """
+
+    def __init__(self, buffer: Buffer, tensor: Any = None) -> None:
+        self._buffer, self._tensor = buffer, tensor
         self._take, self._finish = buffer.store.take, buffer.finish
+        self._address = None if tensor is None else tensor.data_ptr()
+
+    @property
+    def buffer(self) -> Buffer:
+        if self._tensor is not None and self._tensor.data_ptr() != self._address:
+            self._rebind()
+        return self._buffer
 
     def __len__(self) -> int:
         return len(self.buffer)
 
     def take(self, indices: Indices) -> Any:
+        if self._tensor is not None and self._tensor.data_ptr() != self._address:
+            self._rebind()
         return self._finish(self._take(indices))
 
     def __getitem__(self, index: Any) -> Any:
-        return self._finish(self._take([operator.index(index)]))[0]
+        buffer = self.buffer
+        return buffer.finish(buffer.store.take([operator.index(index)]))[0]
+
+    def _rebind(self) -> None:
+        if len(self._tensor) != len(self._buffer):
+            raise ValueError(
+                f"a tensor of {len(self._buffer):,} rows now has {len(self._tensor):,}. "
+                "Build the dataset again."
+            )
+        Dense.__init__(self, Buffer([self._tensor]), self._tensor)
 
     def _work(self) -> Work:
         return Work.GATHER
@@ -55,6 +76,8 @@ class TensorColumn(Column):
 
 def dense_column(data: Any) -> Column:
     """A column over an array or a tensor, which is not copied."""
-    if is_tensor(data) and not (is_plain_tensor(data) and data.is_cpu):
-        return TensorColumn(data)
-    return Dense(Buffer([data]))
+    if not is_tensor(data):
+        return Dense(Buffer([data]))
+    if is_plain_tensor(data) and data.is_cpu:
+        return Dense(Buffer([data]), data)
+    return TensorColumn(data)

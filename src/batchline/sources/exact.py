@@ -1,13 +1,34 @@
-"""Noticing when rows of several types lose something by sharing one dtype."""
+"""Noticing when data would change on its way into an array."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from batchline.kernels import Array
 from batchline.tensors import is_tensor
 
 _EXACT_IN_FLOAT64 = 2**53
+
+
+def exact_array(data: Any) -> Array:
+    """`np.asarray(data)`, unless that would drop a mask or let another library retype the data."""
+    if isinstance(data, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask: call .filled() on it")
+    array = np.asarray(data)
+    if array is data or isinstance(data, list | tuple):
+        return array
+    declared = str(data.dtype if hasattr(data, "dtype") else getattr(data, "type", "")).lower()
+    if array.dtype == object and hasattr(data, "isna"):  # pandas has several marks for "missing"
+        return np.where(np.asarray(data.isna()), np.array(None), array)
+    if array.dtype.kind == "f" and "int" in declared and np.isnan(array).any():
+        raise ValueError(
+            f"row {np.argwhere(np.isnan(array))[0, 0]} is missing, which would turn these integers "
+            "into floats. Fill it in, or convert them yourself."
+        )
+    if array.dtype.kind in "iu" and "float" in declared:  # Paddle's bfloat16 arrives as its bits
+        raise TypeError(f"NumPy cannot hold {data.dtype}: convert it to float32")
+    return array
 
 
 def check_exact(rows: Sequence[Any], joined: Any) -> None:
@@ -23,7 +44,11 @@ def check_exact(rows: Sequence[Any], joined: Any) -> None:
 
 def _check_tensors(rows: Sequence[Any], dtype: Any) -> None:
     for number, row in enumerate(rows):
-        if is_tensor(row) and row.dtype != dtype and not row.is_floating_point():
+        if (
+            getattr(row, "dtype", dtype) is not dtype
+            and is_tensor(row)
+            and not row.is_floating_point()
+        ):
             changed = row.to(dtype).real.to(row.dtype) != row
             if changed.any():
                 raise _spoiled(number, row[changed][0].item(), dtype)

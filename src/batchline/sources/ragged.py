@@ -10,14 +10,14 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from batchline.errors import whole_number
+from batchline.errors import annotate, whole_number
 from batchline.kernels import Array, Indices, Sequences, Store
 from batchline.sources.base import Source, Work, reads_like, selected_rows
 from batchline.sources.buffer import Buffer, encode_item
-from batchline.sources.exact import check_exact
+from batchline.sources.exact import check_exact, exact_array
 from batchline.sources.mapped import by_reference
 from batchline.structure import Padded
-from batchline.tensors import is_plain_tensor, is_tensor, loaded_torch
+from batchline.tensors import are_tensors, is_plain_tensor, is_tensor, loaded_torch
 
 Side = Literal["right", "left"]
 
@@ -74,9 +74,7 @@ class Ragged(Source):
         `values` may be memory-mapped. It is copied only for a `dtype` that could lose information.
         The options are those of `Ragged`.
         """
-        if isinstance(values, np.ma.MaskedArray):
-            raise TypeError("a masked array would lose its mask: call .filled() on it")
-        values = _plain(values) if is_tensor(values) else np.asanyarray(values)
+        values = _plain(values) if is_tensor(values) else exact_array(values)
         if values.ndim == 0:
             raise ValueError("values must be an array of steps, not a single number")
         offsets = _checked_offsets(offsets, len(values))
@@ -112,13 +110,10 @@ class Ragged(Source):
         self._values, self._offsets = values, offsets
         self._sequences = Sequences(values.store, offsets)
         self._rows: Indices | None = None  # set in a view
-        self._late_fill = None
-        if values.gathered_dtype != values.dtype and values.tensor_dtype is None:
-            # Batches are cast after the gather, and the stored dtype may not hold the pad value.
-            fill = encode_item("pad_value", pad_value, values.dtype)
-            self._late_fill, pad_value = np.frombuffer(fill, values.dtype)[0], 0
-        self._fill = values.encode("pad_value", pad_value)
-        self._limit = sys.maxsize if max_length is None else whole_number("max_length", max_length)
+        self._fill = encode_item("pad_value", pad_value, values.tensor_dtype or values.dtype)
+        self._casts = values.gathered_dtype != values.dtype
+        limit = sys.maxsize if max_length is None else whole_number("max_length", max_length)
+        self._limit = min(limit, sys.maxsize)
         self._left = side == "left"
 
     def __len__(self) -> int:
@@ -132,14 +127,12 @@ class Ragged(Source):
     def take(self, indices: Indices) -> Padded:
         if self._rows is not None:
             indices = self._stored_rows(indices)
-        values, lengths, mask = self._sequences.pad(indices, self._fill, self._limit, self._left)
-        values = self._values.finish(values)
-        if self._late_fill is not None:
-            values[~mask] = self._late_fill
-        elif self._values.tensor_dtype is not None:
+        pad = self._pad_and_cast if self._casts else self._sequences.pad
+        values, lengths, mask = pad(indices, self._fill, self._limit, self._left)
+        if self._values.tensor_dtype is not None:
             from_numpy = loaded_torch().from_numpy
             lengths, mask = from_numpy(lengths), from_numpy(mask)
-        return tuple.__new__(Padded, (values, lengths, mask))
+        return tuple.__new__(Padded, (self._values.finish(values), lengths, mask))
 
     def select(self, indices: Any) -> Self:
         if not reads_like(self, Ragged):
@@ -155,6 +148,14 @@ class Ragged(Source):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self):,} rows, {self._values.dtype}>"
+
+    def _pad_and_cast(self, indices: Any, fill: bytes, limit: int, left: bool) -> tuple[Any, ...]:
+        """Fills after the cast, since the stored dtype may not hold the pad value."""
+        zero = bytes(self._values.gathered_dtype.itemsize)
+        values, lengths, mask = self._sequences.pad(indices, zero, limit, left)
+        values = values.astype(self._values.dtype)
+        values[~mask] = np.frombuffer(fill, values.dtype)[0]
+        return values, lengths, mask
 
     def _spans(self, indices: Any) -> tuple[Indices, Indices]:
         """Where these rows start in `_values`, and their lengths."""
@@ -197,9 +198,10 @@ def pad_rows(rows: list[Any], pad_value: Any) -> Padded:
 
 
 def _offsets_of(rows: Sequence[Any]) -> Indices:
-    try:
-        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    except TypeError:
+    try:  # len() of a tensor takes several times as long as its shape
+        sizes = [row.shape[0] for row in rows] if are_tensors(rows) else map(len, rows)
+        lengths = np.fromiter(sizes, np.int64, len(rows))
+    except (IndexError, TypeError):
         for number, row in enumerate(rows):
             if not hasattr(row, "__len__") or getattr(row, "ndim", 1) == 0:
                 raise TypeError(f"row {number} is not a sequence: {row!r:.60}") from None
@@ -220,27 +222,33 @@ def _concatenate(rows: list[Any], offsets: Indices) -> Any:
     numbers = np.flatnonzero(np.diff(offsets)).tolist() or [
         max(range(len(rows)), key=lambda number: getattr(rows[number], "ndim", 0))
     ]
-    tensors = all(is_tensor(rows[number]) for number in numbers)
-    parts = [rows[number] if tensors else _as_steps(rows[number], number) for number in numbers]
-    step_shape = parts[0].shape[1:]
-    for number, part in zip(numbers, parts, strict=True):
-        if part.shape[1:] != step_shape:
-            raise ValueError(
-                f"row {number} has shape {tuple(part.shape)}, but row {numbers[0]} has "
-                f"{tuple(parts[0].shape)}. Only the first axis may vary: put time first."
-            )
-    values = loaded_torch().cat(parts) if tensors else np.concatenate(parts)
+    parts = [rows[number] for number in numbers]
+    if not (tensors := are_tensors(parts)):
+        parts = list(map(_as_steps, parts, numbers))
+    try:
+        values = loaded_torch().cat(parts) if tensors else np.concatenate(parts)
+    except (RuntimeError, ValueError):
+        for number, part in zip(numbers, parts, strict=True):
+            if part.shape[1:] != parts[0].shape[1:]:
+                raise ValueError(
+                    f"row {number} has shape {tuple(part.shape)}, but row {numbers[0]} has "
+                    f"{tuple(parts[0].shape)}. Only the first axis may vary: put time first."
+                ) from None
+        raise
     check_exact(rows, values)
     return values
 
 
 def _as_steps(row: Any, number: int) -> Array:
-    if isinstance(row, np.ma.MaskedArray):
-        raise TypeError(f"row {number} is a masked array, and would lose its mask: call .filled()")
     try:
-        steps = np.asarray(row)
-    except ValueError:
-        raise ValueError(f"the steps of row {number} differ in shape") from None
+        steps = exact_array(row)
+    except (TypeError, ValueError) as error:
+        if isinstance(row, list | tuple):
+            raise ValueError(f"the steps of row {number} differ in shape") from None
+        annotate(error, f"(in sequence {number})")
+        raise
+    if steps.dtype.kind in "VmM":
+        raise TypeError(f"row {number} is {steps.dtype}, which cannot be padded: use .astype()")
     if steps.dtype.kind not in "biufc":
         raise TypeError(
             f"row {number} is not made of numbers: {row!r:.60}. Turn words into ids with a "

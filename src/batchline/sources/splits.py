@@ -57,7 +57,7 @@ def _part_sizes(size: int, fractions: Sequence[float]) -> Indices:
         if all(isinstance(share, Integral) for share in fractions) and shares.sum() == size:
             return shares.astype(np.int64)
         if np.isclose(shares.sum(), 1):
-            ends = np.rint(np.cumsum(shares) / shares.sum() * size).astype(np.int64)
+            ends: Indices = np.rint(np.cumsum(shares) / shares.sum() * size).astype(np.int64)
             return np.diff(ends, prepend=0)
     raise ValueError(
         f"fractions must be a list that adds up to 1, such as [0.8, 0.2], or to the {size:,} "

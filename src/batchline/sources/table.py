@@ -85,7 +85,7 @@ class Table(Source):
         """A column by its name, or a row by its number."""
         if isinstance(key, str):
             return self._column(key)
-        if not hasattr(key, "__index__") or getattr(key, "ndim", 0):
+        if not hasattr(key, "__index__") or getattr(key, "ndim", 0) > 0:
             raise TypeError(
                 f"a Table is indexed by a column's name or a row's number, not by "
                 f"{type(key).__name__}. For several rows, use select() or take()."

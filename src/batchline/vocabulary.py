@@ -184,13 +184,13 @@ class Vocabulary:
             raise ValueError(f"{path} is not a saved Vocabulary: {error}. {advice}") from None
         if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
             raise ValueError(f"{path} was not written by Vocabulary.save. {advice}")
-        if saved.get("version") != _VERSION:
+        if not (isinstance(saved.get("version"), int) and isinstance(saved.get("tokens"), list)):
+            raise ValueError(f"{path} is damaged: it has no version number or no list of tokens")
+        if saved["version"] != _VERSION:
             raise ValueError(
-                f"{path} has format version {saved.get('version')!r}, but this release reads "
+                f"{path} has format version {saved['version']}, but this release reads "
                 f"version {_VERSION}. Upgrade batchline."
             )
-        if not isinstance(saved.get("tokens"), list):
-            raise ValueError(f"{path} is damaged: it has no list of tokens")
         try:
             return cls(saved["tokens"], unknown=saved.get("unknown"))
         except (TypeError, ValueError) as error:
@@ -225,7 +225,7 @@ def _as_tokens(sequence: Any) -> Iterable[Any]:
             f"each sequence must be a list of tokens, not {sequence!r:.40}. Use text.split() for "
             "words, list(text) for characters, or [labels] for one column of labels."
         )
-    return sequence.tolist() if hasattr(sequence, "tolist") else sequence  # type: ignore[no-any-return]
+    return sequence.tolist() if hasattr(sequence, "tolist") else sequence
 
 
 def _checked_token(token: Any) -> Token:

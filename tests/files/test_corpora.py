@@ -44,8 +44,13 @@ def test_unknown_words_are_kept_as_unk(tmp_path, train):
 
 @pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16-le", 1)])
 def test_another_encoding_is_refused_with_its_line(tmp_path, encoding, line):
-    with pytest.raises(ValueError, match=f"ptb.train.txt, line {line}: this is not UTF-8"):
+    with pytest.raises(ValueError, match=f"ptb.train.txt, line {line}: .*not UTF-8"):
         read_ptb(write_corpus(tmp_path, "a\ncafé\n", encoding=encoding))
+
+
+def test_an_empty_training_file_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"ptb\.train\.txt has no words"):
+        read_ptb(write_corpus(tmp_path, "\n"))
 
 
 def test_missing_files_are_named_with_where_to_get_them(tmp_path):

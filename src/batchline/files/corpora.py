@@ -30,6 +30,8 @@ def read_ptb(folder: str | os.PathLike[str]) -> tuple[Indices, Indices, Indices,
         )
     train, valid, test = map(_words, paths)
     tokens = Vocabulary.build([train]).tokens
+    if set(tokens) <= {END_OF_LINE}:
+        raise ValueError(f"{paths[0]} has no words. Was its download cut short?")
     vocabulary = Vocabulary(tokens if UNKNOWN in tokens else [*tokens, UNKNOWN], unknown=UNKNOWN)
     return vocabulary.ids(train), vocabulary.ids(valid), vocabulary.ids(test), vocabulary
 
@@ -53,5 +55,5 @@ def _text(path: Path) -> str:
     fault = text.find("\0")  # also the mark of a binary file, or of UTF-16 with no BOM
     if fault >= 0:
         line = text.count("\n", 0, fault) + 1
-        raise ValueError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+        raise ValueError(f"{path}, line {line}: a NUL, or not UTF-8. Save the file as UTF-8 text.")
     return text

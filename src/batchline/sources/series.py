@@ -43,7 +43,7 @@ def _as_array(name: str, series: Any) -> Array:
     if isinstance(series, np.ma.MaskedArray):
         raise TypeError(f"{name} would lose its mask: call .filled() on it")
     try:
-        array = np.asanyarray(series)
+        array: Array = np.asanyarray(series)
     except ValueError:
         raise ValueError(f"the rows of {name} differ in length: wrap them in Ragged") from None
     if array.dtype.kind in "OUSTV":

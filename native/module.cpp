@@ -41,6 +41,7 @@ NB_MODULE(_native, module) {
       .def("__len__", &Store::rows)
       .def("take", &Store::take)
       .def("windows", &Store::windows)
+      .def("slide", &Store::slide)
       .def("copy_spans", &Store::copy_spans);
   nb::class_<Sequences>(module, "Sequences")
       .def(nb::init<const Store&, const nb::list&>())

@@ -62,6 +62,23 @@ nb::object Store::windows(nb::handle given, int64_t length) const {
   return out;
 }
 
+nb::object Store::slide(nb::handle given, int64_t count, int64_t first, int64_t stride,
+                        int64_t length) const {
+  check_span(first, 0, rows());
+  if (count < 1 || stride < 1 || count - 1 > (rows() - first) / stride)
+    throw nb::value_error("there must be windows, and they must all start within the store");
+  const Integers indices(given);
+  nb::object out = empty(dtype_, {indices.size(), length}, row_shape_);
+  char* to = data_of(out);
+  Copier copier(indices.size(), row_bytes_);
+  for (int64_t i = 0; i < indices.size(); ++i) {
+    const int64_t start = first + checked_row(indices[i], count) * stride;
+    add_span(copier, start, length, to + i * (length * row_bytes_));
+  }
+  copier.finish();
+  return out;
+}
+
 void Store::copy_spans(nb::handle given_starts, nb::handle given_lengths, nb::handle given_targets,
                        nb::handle given_out) const {
   const Integers starts(given_starts), lengths(given_lengths), targets(given_targets);

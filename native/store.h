@@ -22,6 +22,8 @@ class Store {
   int64_t rows() const { return ends_.back(); }
   nb::object take(nb::handle indices) const;
   nb::object windows(nb::handle starts, int64_t length) const;
+  nb::object slide(nb::handle indices, int64_t count, int64_t first, int64_t stride,
+                   int64_t length) const;
   void copy_spans(nb::handle starts, nb::handle lengths, nb::handle targets, nb::handle out) const;
 
  private:

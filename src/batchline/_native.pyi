@@ -15,6 +15,10 @@ class Store:
         """These rows, in a new array. Negative indices count from the end."""
     def windows(self, starts: ArrayLike, length: int, /) -> NDArray[Any]:
         """`length` rows from each start, in a new array of shape (starts, length, ...)."""
+    def slide(
+        self, indices: ArrayLike, count: int, first: int, stride: int, length: int, /
+    ) -> NDArray[Any]:
+        """Some of `count` evenly spaced windows. Window `i` starts at `first + i * stride`."""
     def copy_spans(
         self, starts: ArrayLike, lengths: ArrayLike, targets: ArrayLike, out: NDArray[Any], /
     ) -> None:

@@ -9,6 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import batchline as bl
+from batchline.kernels import Store
 from batchline.numpy import DataLoader as NumpyLoader
 from batchline.torch import DataLoader
 from tests.helpers import assert_same, check_resume
@@ -192,3 +193,12 @@ def test_a_tensor_that_moves_to_shared_memory_is_followed():
     windows = bl.Windows(tokens, 2)
     tokens.share_memory_().neg_()
     assert windows[7].tolist() == [-7, -8]
+
+
+@pytest.mark.parametrize(
+    ("count", "first", "stride", "length"),
+    [(0, 0, 1, 1), (3, -1, 1, 1), (3, 0, 0, 1), (3, 0, 1 << 62, 1), (3, 0, 4, 3), (3, 0, 1, -1)],
+)
+def test_the_kernel_never_slides_out_of_its_store(count, first, stride, length):
+    with pytest.raises((IndexError, ValueError)):
+        Store([np.arange(10)]).slide([2], count, first, stride, length)

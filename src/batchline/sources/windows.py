@@ -52,20 +52,18 @@ class Windows(Source):
         self.length = whole_number("length", length)
         self.horizon = whole_number("horizon", horizon, minimum=0)
         self.stride = whole_number("stride", stride)
-        self._past, starts, sizes = _runs("series", series, dtype)
+        steps, starts, sizes = _runs("series", series, dtype)
         counts = self._count_windows(sizes)
-        self._ends = np.cumsum(counts)
-        self._size = int(self._ends[-1])
-        # Window i, of series s, starts at origins[s] + i * stride.
-        behind = (self._ends - counts) * self.stride
-        self._past_origins = starts - behind
-
-        self._features = _named_features(targets, self._past, int(sizes.sum()))
-        self._future = self._past if self.horizon or targets is not None else None
-        if targets is not None and self._features is None:
-            self._future, starts, target_sizes = _runs("targets", targets, None)
+        self._size = int(counts.sum())
+        self._past = _Slider(steps, starts, counts, self.stride, self.length)
+        self._future: _Slider | None = None
+        features = _named_features(targets, steps, int(sizes.sum()))
+        if targets is not None and features is None:
+            steps, starts, target_sizes = _runs("targets", targets, None)
             _check_aligned(sizes, target_sizes)
-        self._future_origins = starts - behind + (self.length if self.horizon else 0)
+        if self.horizon or targets is not None:
+            shift, size = (self.length, self.horizon) if self.horizon else (0, self.length)
+            self._future = _Slider(steps, starts + shift, counts, self.stride, size, features)
 
     def _count_windows(self, sizes: Indices) -> Indices:
         span = self.length + self.horizon
@@ -92,17 +90,9 @@ class Windows(Source):
         return (self.length + self.horizon - 1) // self.stride
 
     def take(self, indices: Indices) -> Any:
-        rows = checked_rows(indices, self._size)
-        series = 0 if len(self._ends) == 1 else self._ends.searchsorted(rows, "right")
-        offsets = rows if self.stride == 1 else rows * self.stride
-        past = self._past.store.windows(offsets + self._past_origins[series], self.length)
         if self._future is None:
-            return self._past.finish(past)
-        starts = offsets + self._future_origins[series]
-        future = self._future.store.windows(starts, self.horizon or self.length)
-        if self._features is not None:
-            future = future.take(self._features, axis=2)
-        return self._past.finish(past), self._future.finish(future)
+            return self._past.take(indices)
+        return self._past.take(indices), self._future.take(indices)
 
     def __repr__(self) -> str:
         ahead = f" + {self.horizon}" if self.horizon else ""
@@ -113,6 +103,37 @@ class Windows(Source):
 
     def _overlap(self) -> int:
         return self.overlap
+
+
+class _Slider:
+    """Windows of one length. Series `s` has `counts[s]` of them, the first at `starts[s]`."""
+
+    def __init__(
+        self,
+        steps: Buffer,
+        starts: Indices,
+        counts: Indices,
+        stride: int,
+        length: int,
+        features: Array | None = None,
+    ) -> None:
+        self.steps, self.stride, self.length, self.features = steps, stride, length, features
+        self.ends = np.cumsum(counts)
+        self.count = int(self.ends[-1])
+        self.origins = starts - (self.ends - counts) * stride  # window i starts i strides later
+        self.first = int(starts[0]) if len(starts) == 1 else None
+
+    def take(self, indices: Indices) -> Any:
+        store = self.steps.store
+        if self.first is not None:  # the arithmetic below would cost more than a small batch's copy
+            batch = store.slide(indices, self.count, self.first, self.stride, self.length)
+        else:
+            rows = checked_rows(indices, self.count)
+            origins = self.origins[self.ends.searchsorted(rows, "right")]
+            batch = store.windows(origins + rows * self.stride, self.length)
+        if self.features is not None:
+            batch = batch.take(self.features, axis=2)
+        return self.steps.finish(batch)
 
 
 def _runs(name: str, series: Any, dtype: Any) -> tuple[Buffer, Indices, Indices]:

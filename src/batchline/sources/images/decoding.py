@@ -1,6 +1,6 @@
 """From a file's bytes to upright 8-bit pixels, of shape (height, width, channels).
 
-Pillow reads every header, and decodes everything but JPEGs, which go to simplejpeg.
+simplejpeg decodes JPEGs. Pillow reads their metadata, and all other formats.
 """
 
 import io
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
 
+_JPEG_START, _JPEG_METADATA, _JPEG_PIXELS = b"\xff\xd8", b"\xff\xe1", b"\xff\xda"
 _ORIENTATION_TAG = 0x0112
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -75,6 +76,9 @@ class Decoder:
 
     def open(self, data: bytes) -> Jpeg | Pixels:
         """Check an image's header. A JPEG is left for `decode`; anything else is decoded now."""
+        if jpeg := _plain_jpeg(data):
+            self._check_size(*jpeg.size)
+            return jpeg
         image = self._header(data)
         if image.format in ("JPEG", "MPO"):
             return Jpeg(data, image.size[::-1], self._orientation(image), image.mode == "CMYK")
@@ -121,13 +125,13 @@ class Decoder:
         return array
 
     def _header(self, data: bytes) -> "Image":
-        from PIL import Image
+        from PIL import Image, UnidentifiedImageError
 
         if not data:
             raise OSError("it is empty")
         try:
             image = Image.open(io.BytesIO(data))
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise OSError(
                 f"it is damaged, or in no format that Pillow reads (it starts with {data[:16]!r})"
             ) from None
@@ -135,14 +139,17 @@ class Decoder:
             raise ValueError(
                 f"{error} If you trust it, raise both max_pixels and PIL.Image.MAX_IMAGE_PIXELS"
             ) from None
-        if image.width * image.height > self.max_pixels:
-            raise ValueError(
-                f"it has {image.height:,} × {image.width:,} pixels, more than "
-                f"max_pixels={self.max_pixels:,}. If you trust it, raise max_pixels"
-            )
+        self._check_size(image.height, image.width)
         if image.format == "EPS":
             raise ValueError("it is PostScript, which would run as a program. Convert it to PNG")
         return image
+
+    def _check_size(self, height: int, width: int) -> None:
+        if height * width > self.max_pixels:
+            raise ValueError(
+                f"it has {height:,} × {width:,} pixels, more than max_pixels={self.max_pixels:,}. "
+                "If you trust it, raise max_pixels"
+            )
 
     def _orientation(self, image: "Image") -> int:
         try:
@@ -160,6 +167,22 @@ class Decoder:
             if self.background is not None:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, self.background), image)
         return image if image.mode == self.mode else image.convert(self.mode)
+
+
+def _plain_jpeg(data: bytes) -> Jpeg | None:
+    """A regular JPEG without metadata, found without Pillow, which holds the GIL for far longer."""
+    import simplejpeg
+
+    at = 2 if data.startswith(_JPEG_START) else len(data)
+    while (marker := data[at : at + 2]) != _JPEG_PIXELS:
+        if marker == _JPEG_METADATA or not b"\xff\xc0" <= marker <= b"\xff\xfe":
+            return None
+        at += 2 + int.from_bytes(data[at + 2 : at + 4])
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+    except (KeyError, ValueError):  # KeyError: a rare subsampling that it has no name for
+        return None
+    return Jpeg(data, (height, width), 1, colours in ("CMYK", "YCCK"))
 
 
 def _scale_transparent_colour(image: "Image") -> None:

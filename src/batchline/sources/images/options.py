@@ -59,4 +59,4 @@ def colour(name: str, value: Any) -> tuple[int, ...]:
 def output_dtype(dtype: Any) -> np.dtype[Any]:
     """A NumPy or torch dtype, or the name of one."""
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
-    return np.dtype(one_of("dtype", name, ("float32", "uint8")))
+    return np.dtype(str(one_of("dtype", name, ("float32", "uint8"))))

@@ -1,5 +1,6 @@
 """The image column."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -28,6 +29,8 @@ from batchline.sources.table import as_column
 from batchline.tensors import is_tensor
 
 _ERASED_RATIO = (0.3, 1 / 0.3)
+_PIXELS_WORTH_A_THREAD = 128 * 128  # on smaller images, threads mostly queue for the GIL
+_NO_CACHE = Cache(0)
 
 
 class Images(Column):
@@ -61,7 +64,8 @@ class Images(Column):
         max_pixels: A larger image is refused before it is decoded.
         cache: Keep decoded pixels in memory. The batches stay the same, augmentation included.
         cache_bytes: The most that the cache holds, in each process.
-        threads: How many decode one batch. None means one for each core, up to 16.
+        threads: How many decode one batch. None means one for each core, up to 16, or just one
+            if the images turn out to be thumbnails.
 
     Examples:
         >>> import io
@@ -138,6 +142,7 @@ class Images(Column):
         options.one_of("cache", cache, (True, False))
         self._cache = Cache(whole_number("cache_bytes", cache_bytes, minimum=0) if cache else 0)
         self._threads = None if threads is None else whole_number("threads", threads)
+        self._most_pixels = 0  # of the images met so far, before or after resizing
 
     @classmethod
     def from_folder(
@@ -186,7 +191,8 @@ class Images(Column):
                     resized[number] = pixels
 
         _import_libraries()
-        spread(load, len(rows), self._threads or default_threads())
+        small = 0 < self._most_pixels < _PIXELS_WORTH_A_THREAD
+        spread(load, len(rows), self._threads or (1 if small else default_threads()))
         # The user's function may not be thread-safe, so it runs here, on one image at a time.
         for number, pixels in sorted(resized.items()):
             with scopes[number] as scope:
@@ -213,6 +219,7 @@ class Images(Column):
 
     def _resized(self, row: int, item: str | bytes | None, cache: Cache) -> Array:
         image: Jpeg | Pixels = cache.get(row, lambda: self._decoder.open(_read(item)))
+        self._most_pixels = max(self._most_pixels, math.prod(image.size), math.prod(self.size))
         box = self._box(image.size)
         if isinstance(image, Pixels):
             return resize(image, box, self.size)
@@ -260,9 +267,6 @@ class Images(Column):
         if erased:
             top, left, height, width = erased
             out[:, top : top + height, left : left + width] = 0
-
-
-_NO_CACHE = Cache(0)
 
 
 def _checked_items(items: Any) -> Any:

@@ -1,0 +1,177 @@
+"""What calls, attributes and conditions mean: a rule, the user's own function, or a refusal."""
+
+import inspect
+import operator
+import sys
+from collections import ChainMap
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from batchline.torch.vectorize import containers, frames, outside, rules, runtime, syntax
+from batchline.torch.vectorize.conversions import dense
+from batchline.torch.vectorize.indexing import item
+from batchline.torch.vectorize.interpreter import Interpreter, locate
+from batchline.torch.vectorize.program import Program
+from batchline.torch.vectorize.values import (
+    ARRAYS,
+    NUMBERS,
+    Call,
+    Declined,
+    Fixed,
+    Lazy,
+    Value,
+    Varying,
+    describe,
+    is_namedtuple,
+    type_of,
+    wrap,
+)
+
+_MAX_NODES = 2_000
+_MAX_DEPTH = 12
+# A library's function may read state that differs in a worker, as `get_worker_info` does.
+_LIBRARIES = sys.stdlib_module_names | {"batchline", "numpy", "pandas", "torch"}
+_PLAIN_MODULES = {"torch.utils.data.dataset"}
+_SPECIAL_METHODS = {id(operator.getitem): "__getitem__", id(len): "__len__"}
+
+
+class Analysis:
+    """The analysis of one dataset, which writes one program."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._nodes = self._depth = 0
+
+    def spend(self) -> None:
+        self._nodes += 1
+        if self._nodes > _MAX_NODES:
+            raise Declined("it takes too many steps")
+
+    def call(self, function: Value, /, *args: Value, **options: Value) -> Value:
+        if not isinstance(function, Fixed):
+            raise Declined(f"it calls {describe(function)}")
+        target = function.example
+        if id(target) in _SPECIAL_METHODS and args:
+            owner = outside.unwrapped(self.program, args[0])
+            args = (owner, *args[1:])
+            if target is operator.getitem and frames.is_pandas(owner):
+                return frames.index(self.program, *args)
+            if isinstance(owner, Fixed) and not self._is_data(owner):
+                special = outside.method(self.program, owner.example, _SPECIAL_METHODS[id(target)])
+                return self.call(special, *args[1:], **options)
+        if (target is np.array or target is np.asarray) and args and frames.is_pandas(args[0]):
+            return frames.converts(self.program, Call(target, args, options))
+        if rule := rules.for_function(target):
+            return rule(self.program, Call(target, args, options))
+        if type(target) is MethodType:
+            return self.call(Fixed(target.__func__), wrap(target.__self__), *args, **options)
+        if type(target) is FunctionType:
+            return self._inline(target, args, options)
+        if is_namedtuple(target):
+            given = dict(zip(target._fields, args, strict=False)) | options
+            if len(given) == len(args) + len(options) == len(target._fields):
+                return target(*args, **options)
+        if type(outside.in_class(type(target), "__call__")) is FunctionType:
+            return self.call(outside.method(self.program, target, "__call__"), *args, **options)
+        raise Declined(f"it calls {_name(target)}, which is not known to be pure")
+
+    def call_method(self, owner: Value, name: str, /, *args: Value, **options: Value) -> Value:
+        owner = outside.unwrapped(self.program, owner)
+        if not self._is_data(owner):
+            return self.call(self.attribute(owner, name), *args, **options)
+
+        def method(receiver: Any, /, *args: Any, **options: Any) -> Any:
+            return getattr(receiver, name)(*args, **options)
+
+        method.__name__ = f".{name}()"
+        rule = rules.for_member(method.__name__)
+        if frames.is_pandas(owner):
+            rule = frames.converts if name in ("to_numpy", "astype") else None
+        elif type_of(owner) not in ARRAYS | NUMBERS and name == "copy":
+            rule = containers.copies
+        if rule is None or is_namedtuple(type_of(owner)):
+            raise Declined(f"it calls .{name}(), which is not known to be pure and elementwise")
+        return rule(self.program, Call(method, (owner, *args), options))
+
+    def attribute(self, owner: Value, name: str) -> Value:
+        kind = type_of(owner)
+        if frames.is_pandas(owner):
+            return frames.attribute(self.program, owner, name)
+        if is_namedtuple(kind) and name in kind._fields:  # type: ignore[attr-defined]
+            return item(self.program, owner, kind._fields.index(name))  # type: ignore[attr-defined]
+        if self._is_data(owner):
+            rule = rules.for_member(f".{name}")
+            if rule is None or kind not in ARRAYS | NUMBERS:
+                raise Declined(f"the attribute .{name} of {describe(owner)} is not supported")
+            return rule(self.program, Call(operator.attrgetter(name), (owner,)))
+        if type(outside.in_class(kind, name)) is property:
+            outside.require_plain_lookup(kind)
+            return self.call(outside.method(self.program, owner.example, name))
+        found = outside.attribute(self.program, owner.example, name)
+        if found is outside.MISSING:
+            raise Declined(f"{kind.__name__} has no attribute {name}")
+        return found
+
+    def truth(self, value: Value, *, is_check: bool) -> bool:
+        if isinstance(value, Varying):
+            if not is_check or frames.is_pandas(value):
+                raise Declined("it branches on a value of the sample")
+            rows = dense(self.program, value)
+            template = "{}({}.all(), {})" if rows.example else "{}(not {}.any(), {})"
+            self.program.step(template, runtime.require, rows, "a check fails")
+            return bool(rows.example)
+        if isinstance(value, Lazy):
+            raise Declined("it branches on an iterator")
+        if not isinstance(value, Fixed):
+            return bool(value)
+        if outside.is_sequence(value) or outside.is_dict(value):
+            return bool(outside.length(self.program, value.example))
+        kind = type_of(value)
+        if all(outside.in_class(kind, name) is outside.MISSING for name in ("__bool__", "__len__")):
+            return True
+        raise Declined(f"it branches on the contents of {describe(value)}")
+
+    def _is_data(self, value: Value) -> bool:
+        """Whether rules say what can be done with `value`, as opposed to its class's own code."""
+        return (
+            not isinstance(value, Fixed)
+            or type_of(value) in ARRAYS
+            or outside.is_sequence(value)
+            or outside.is_dict(value)
+            or frames.is_pandas(value)
+        )
+
+    def _inline(self, function: FunctionType, args: tuple[Value, ...], options: Any) -> Value:
+        code, module = function.__code__, str(function.__globals__.get("__name__"))
+        if module.partition(".")[0] in _LIBRARIES and module not in _PLAIN_MODULES:
+            raise Declined(f"it calls {_name(function)}, which is not known to be pure")
+        if self._depth == _MAX_DEPTH:
+            raise Declined("its calls nest too deeply")
+        self.program.guard("{}.__code__ is {}", function, code)
+        self._depth += 1
+        try:
+            body = syntax.definition(code).body
+            names = ChainMap(self._bind(function, args, options))
+            return (Interpreter(self, function, names).run(body) or (None,))[0]
+        except Exception as error:
+            raise locate(error, code.co_filename, code.co_firstlineno) from None
+        finally:
+            self._depth -= 1
+
+    def _bind(self, function: FunctionType, args: tuple[Value, ...], options: Any) -> Any:
+        code = function.__code__
+        if len(args) == code.co_argcount and not (options or code.co_kwonlyargcount):
+            return dict(zip(code.co_varnames, args, strict=False))
+        if vars(function) or function.__kwdefaults__:
+            raise Declined(f"{_name(function)} is wrapped, or has keyword-only defaults")
+        self.program.guard("{}.__defaults__ is {}", function, function.__defaults__)
+        signature = inspect.signature(function)
+        given = signature.bind(*args, **options).arguments
+        return {name: wrap(each.default) for name, each in signature.parameters.items()} | given
+
+
+def _name(function: Any) -> str:
+    is_named = inspect.isroutine(function) or isinstance(function, type)
+    return str(function.__name__) if is_named else describe(Fixed(function))

@@ -1,0 +1,205 @@
+"""Rules that change what holds the numbers, or their dtype."""
+
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchline.torch.vectorize import outside, runtime
+from batchline.torch.vectorize.program import Program
+from batchline.torch.vectorize.values import (
+    ARRAYS,
+    INT64,
+    NUMBERS,
+    NUMPY_ARRAYS,
+    TEXTS,
+    Call,
+    Declined,
+    Fixed,
+    Objects,
+    Rows,
+    Value,
+    describe,
+    dtype_of,
+    is_constant,
+    shape_of,
+    type_of,
+    wrap,
+)
+
+_EXACT_IN_A_DOUBLE = 1 << 53
+_SEQUENCES = (list, tuple)
+
+
+def size_in_bytes(example: Any) -> int:
+    return prod(shape_of(example)) * dtype_of(example).itemsize
+
+
+def objects(program: Program, example: Any, template: str, *parts: Any) -> Objects:
+    """The list that a step makes, checked to hold nothing but the example's type."""
+    made = program.code(template, *parts)
+    kinds = program.once(type(example), lambda: frozenset({type(example)}))
+    return Objects(example, program.step("{}({}, {})", runtime.alike, made, kinds))
+
+
+def dense(program: Program, value: Value) -> Rows:
+    """Any number, array or tensor, with one row for each sample."""
+    if isinstance(value, Rows):
+        return value
+    if isinstance(value, Objects) and value.packed:
+        return Rows(value.example, value.packed)
+    example = value.example if isinstance(value, Fixed | Objects) else value
+    dtype, shape, work = dtype_of(example), shape_of(example), size_in_bytes(example)
+    if not isinstance(value, Objects):
+        one = outside.memory(program, value) if isinstance(value, Fixed) else np.array(value, dtype)
+        name = program.step("{}.repeat(len(v0), 0)", one[None], optional=True, work=work)
+    elif type(example) is torch.Tensor:
+        outside.require_plain(example)
+        name = program.step("{}({}, {}, {})", runtime.stack_tensors, value, example.dtype, shape)
+    elif type(example) in NUMPY_ARRAYS:
+        name = program.step("{}({}, {}, {})", runtime.stack_arrays, value, dtype, shape)
+    else:
+        name = program.step("{}({}, {})", np.array, value, dtype)
+    return Rows(example, name)
+
+
+def cast(program: Program, rows: Rows, dtype: np.dtype[Any], *, singly: bool = False) -> Rows:
+    """`rows` in another dtype, as NumPy values, wherever Python, NumPy and torch agree on them.
+
+    `singly` says that the real code converts numbers one by one, which is by way of a double.
+    """
+    source = rows.dtype
+    if source == dtype:
+        return rows
+    if dtype == np.float16 and source != np.float32:
+        raise Declined(f"libraries round {source} to float16 in different ways")
+    flat = "{}({}.ravel())" if rows.shape else "{}({})"
+    if dtype.kind == "i" and source.kind in "iu" and not np.can_cast(source, dtype):
+        program.step(flat, runtime.within(-np.iinfo(dtype).min), rows)
+    elif dtype.kind in "iu" and not np.can_cast(source, dtype):
+        limits = np.iinfo(dtype)
+        program.step("{}({}, {}, {})", runtime.between, rows, limits.min, limits.max)
+    elif source == INT64 and dtype.kind == "f" and (singly or not rows.shape):
+        program.step(flat, runtime.within(_EXACT_IN_A_DOUBLE), rows)
+    program.traps |= source.kind == "f" and dtype.itemsize < source.itemsize
+    example = np.empty(rows.shape, dtype)
+    name = program.step(
+        "{}.astype({})", rows, dtype, optional=dtype.kind != "f", work=example.nbytes
+    )
+    is_same_integer = source.kind in "iu" and dtype.kind in "iu"
+    return Rows(example, name, terms=terms_of(rows) if is_same_integer else None)
+
+
+def terms_of(integer: Value) -> dict[str, int]:
+    return (integer.terms or {integer.name: 1}) if isinstance(integer, Rows) else {"": int(integer)}
+
+
+def reshaped(program: Program, rows: Rows, example: Any) -> Rows:
+    """The numbers of `rows`, in order, standing for `example`, which has their dtype."""
+    shape = shape_of(example)
+    if shape == rows.shape:
+        return replace(rows, example=example, origin=None)
+    name = program.step("{}.reshape(len(v0), *{})", rows, shape, optional=True)
+    return Rows(example, name, owner=rows.owner or rows.name)
+
+
+def become(program: Program, rows: Rows, example: Any) -> Rows:
+    """The numbers of `rows` in the type, dtype and shape of `example`."""
+    if prod(shape_of(example)) != prod(rows.shape):
+        raise Declined("a conversion changes the number of elements")
+    return reshaped(program, cast(program, rows, dtype_of(example)), example)
+
+
+def with_constant_options(program: Program, call: Call) -> Call:
+    """`call`, whose arguments after the first are shown to be constants or types of number."""
+    args = [outside.settled(program, arg) for arg in call.args[1:]]
+    options = {name: outside.settled(program, arg) for name, arg in call.options.items()}
+    for arg in (*args, *options.values()):
+        is_type = isinstance(arg, Fixed) and any(arg.example is kind for kind in NUMBERS)
+        if not (is_type or is_constant(arg)):
+            raise Declined(f"an option is {describe(arg)} that is not a constant")
+    if not call.args or "out" in options:
+        raise Declined("the data must be the first argument, and there can be no out=")
+    return Call(call.function, (call.args[0], *args), options)
+
+
+def converts(program: Program, call: Call) -> Value:
+    """The rule for an operation that keeps each number, in whatever type and dtype it chooses."""
+    call = with_constant_options(program, call)
+    source = outside.settled(program, call.args[0])
+    call = replace(call, args=(source, *call.args[1:]))
+    if is_constant(source):
+        return wrap(call.example())
+    if isinstance(source, Objects) and type_of(source) in TEXTS and call.function in (int, float):
+        if call.args[1:] or call.options:
+            raise Declined("text is parsed with options")
+        return objects(program, call.example(), "[*map({}, {})]", call.function, source)
+    if type_of(source) in _SEQUENCES:
+        return _from_sequence(program, call)
+    rows = dense(program, source)
+    return become(program, rows, _plain(call.example()))
+
+
+def constructs(program: Program, call: Call) -> Value:
+    """The rule for `torch.FloatTensor` and its kin, which take a number to mean a size."""
+    source = call.args[0] if len(call.args) == 1 else None
+    is_array = type_of(source) in ARRAYS and source.example.ndim  # type: ignore[union-attr]
+    if not (is_array or type_of(source) is list):
+        raise Declined("a tensor class is given what may be a size, not a list or an array")
+    return converts(program, call)
+
+
+def creates(program: Program, call: Call) -> Value:
+    """The rule for a function of constants alone, such as `torch.ones`."""
+    call = with_constant_options(program, replace(call, args=(None, *call.args)))
+    return wrap(replace(call, args=call.args[1:]).example())
+
+
+def _plain(example: Any) -> Any:
+    if type(example) is torch.Tensor:
+        outside.require_plain(example)
+        if example.is_pinned():
+            raise Declined("a sample is put in pinned memory")
+    return example
+
+
+def _from_sequence(program: Program, call: Call) -> Rows:
+    source = call.args[0]
+    leaves = _leaves(source)
+    parts = [
+        from_lists(program, leaf) if type_of(leaf) in _SEQUENCES else dense(program, leaf)
+        for leaf in leaves
+    ]
+    example = _plain(call.example())
+    dtype = dtype_of(example)
+    parts = [cast(program, part, dtype, singly=True) for part in parts]
+    return become(program, side_by_side(program, parts), example)
+
+
+def _leaves(value: Value) -> list[Value]:
+    if type(value) in _SEQUENCES:
+        return [leaf for part in value for leaf in _leaves(part)]
+    return [value]
+
+
+def from_lists(program: Program, lists: Objects) -> Rows:
+    """Stored lists of numbers. All leaves must be of one type, which settles the dtype."""
+    kinds = frozenset(map(type, _leaves(lists.example)))
+    if len(kinds) != 1 or not kinds <= NUMBERS:
+        names = " and ".join(sorted(kind.__name__ for kind in kinds)) or "nothing"
+        raise Declined(f"a stored list holds {names}, not numbers of one type")
+    example = np.array(lists.example, *kinds)
+    parts = runtime.stack_lists, lists, example.shape, kinds, example.dtype
+    return Rows(example, program.step("{}({}, {}, {}, {})", *parts))
+
+
+def side_by_side(program: Program, parts: list[Rows]) -> Rows:
+    """Parts of one dtype, flattened and joined."""
+    if len(parts) == 1:
+        return parts[0]
+    flat = [reshaped(program, part, np.empty(prod(part.shape), part.dtype)) for part in parts]
+    example = np.concatenate([part.example for part in flat])
+    template = "{}((" + "{}, " * len(flat) + "), 1)"
+    return Rows(example, program.step(template, np.concatenate, *flat, work=example.nbytes))

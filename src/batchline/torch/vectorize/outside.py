@@ -1,0 +1,195 @@
+"""Reading what lies outside the method, without running its code, and guarding what was read."""
+
+from collections import OrderedDict, namedtuple
+from types import (
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchline.kernels import Array
+from batchline.tensors import is_plain_tensor
+from batchline.torch.vectorize.program import Program
+from batchline.torch.vectorize.values import (
+    NUMPY_ARRAYS,
+    Declined,
+    Fixed,
+    Value,
+    describe,
+    dtype_of,
+    is_constant,
+    is_namedtuple,
+    type_of,
+    wrap,
+)
+
+MISSING: Any = object()
+MAX_PARTS = 256  # of a container that is taken apart, since each part costs a guard or a step
+
+_PLAIN_LOOKUPS = [
+    vars(kind).get("__getattribute__") for kind in (object, tuple, ModuleType, SimpleNamespace)
+]
+_FIELDS = (MemberDescriptorType, type(vars(namedtuple("Pair", "first"))["first"]))
+_DICT_WRAPPERS = {"collections.UserDict", "transformers.tokenization_utils_base.BatchEncoding"}
+
+
+def in_class(kind: type, name: str, after: type | None = None) -> Any:
+    """What `kind` or a base defines as `name`, else MISSING. `after` is as for `super`."""
+    bases = kind.__mro__[kind.__mro__.index(after) + 1 :] if after else kind.__mro__
+    return next((vars(base)[name] for base in bases if name in vars(base)), MISSING)
+
+
+def variable(program: Program, function: FunctionType, name: str) -> Value:
+    """A name that `function` takes from its closure, its module or the builtins."""
+    if name in function.__code__.co_freevars and function.__closure__:
+        cell = function.__closure__[function.__code__.co_freevars.index(name)]
+        program.guard("{}.cell_contents is {}", cell, cell.cell_contents)
+        return wrap(cell.cell_contents)
+    for scope in (function.__globals__, function.__builtins__):
+        if name in scope:
+            program.guard("{}[{}] is {}", scope, name, scope[name])
+            return wrap(scope[name])
+        program.guard("{} not in {}", name, scope)
+    raise Declined(f"the name {name} is not defined")
+
+
+def method(program: Program, owner: Any, name: str, after: type | None = None) -> Fixed:
+    """A Python method of `owner`'s class, such as `__getitem__` or a property's getter."""
+    found = in_class(type(owner), name, after)
+    function = found.fget if type(found) is property else found
+    if type(function) is not FunctionType:
+        raise Declined(f"{type(owner).__name__}.{name} is not a method written in Python")
+    if after:
+        program.guard("{}({}, {}, {}) is {}", in_class, type(owner), name, after, found)
+    else:
+        program.guard(f"type({{}}).{name} is {{}}", owner, found)
+    return Fixed(MethodType(function, owner))
+
+
+def require_plain_lookup(kind: type) -> None:
+    if in_class(kind, "__getattribute__") not in _PLAIN_LOOKUPS:
+        raise Declined(f"{kind.__name__} has its own way to look up attributes")
+
+
+def attribute(program: Program, owner: Any, name: str) -> Value:
+    """A stored attribute or a bound method, or MISSING if there is none."""
+    kind = type(owner)
+    require_plain_lookup(kind)
+    inherited = in_class(kind, name)
+    computed = in_class(type(inherited), "__get__") is not MISSING
+    if computed and type(inherited) not in (FunctionType, staticmethod, *_FIELDS):
+        raise Declined(f"{kind.__name__}.{name} is computed by a {type(inherited).__name__}")
+    try:
+        found = object.__getattribute__(owner, name)
+    except AttributeError:
+        if kind is ModuleType or in_class(kind, "__getattr__") is not MISSING:
+            raise Declined(f"{name} is left to {kind.__name__}.__getattr__") from None
+        program.guard("not hasattr({}, {})", owner, name)
+        return MISSING
+    same = "==" if type(found) is MethodType else "is"
+    if not name.isidentifier():
+        raise Declined(f"{name!r} is not an ordinary attribute name")
+    program.guard(f"{{}}.{name} {same} {{}}", owner, found)
+    return wrap(found)
+
+
+def is_dict(value: Value) -> bool:
+    return type_of(value) in (dict, OrderedDict)
+
+
+def is_sequence(value: Value) -> bool:
+    return type_of(value) in (list, tuple) or is_namedtuple(type_of(value))
+
+
+def unwrapped(program: Program, value: Value) -> Value:
+    """The dict inside a `UserDict` or a tokenizer's output. Any other value is left alone."""
+    kind = type_of(value)
+    if isinstance(value, Fixed) and f"{kind.__module__}.{kind.__name__}" in _DICT_WRAPPERS:
+        inner = attribute(program, value.example, "data")
+        if is_dict(inner) and all(type(key) is str for key in keys(program, inner.example)):
+            return inner
+    return value
+
+
+def item(program: Program, container: Any, key: Any) -> Value:
+    """One item of a dict, a list or a tuple."""
+    found = container[key]
+    program.guard("{}[{}] is {}", container, key, found)
+    return wrap(found)
+
+
+def length(program: Program, container: Any) -> int:
+    program.guard("len({}) == {}", container, len(container))
+    return len(container)
+
+
+def items(program: Program, sequence: Any) -> list[Value]:
+    """All the items of a short list or tuple."""
+    check_size(length(program, sequence))
+    if type(sequence) is not list:
+        return [wrap(part) for part in sequence]
+    return [item(program, sequence, place) for place in range(len(sequence))]
+
+
+def keys(program: Program, mapping: Any) -> list[Value]:
+    """All the keys of a small dict, in order."""
+    check_size(len(mapping))
+    found = list(mapping)
+    if not is_constant(found):
+        raise Declined("a dict's keys are not plain constants")
+    program.guard("[*{}] == {}", mapping, found)
+    return found
+
+
+def check_size(parts: int) -> None:
+    if parts > MAX_PARTS:
+        raise Declined(f"it goes through {parts:,} items one by one")
+
+
+def memory(program: Program, store: Fixed) -> Array:
+    """An array over the very memory of an array or a tensor, so that edits show in it."""
+    found: Array = program.once(id(store.example), lambda: _memory(program, store.example))
+    return found
+
+
+def _memory(program: Program, store: Any) -> Array:
+    if type(store) in NUMPY_ARRAYS:
+        facts = "{0}.shape == {1} and {0}.strides == {2} and {0}.dtype is {3}"
+        program.guard(facts, store, store.shape, store.strides, store.dtype)
+        return np.asarray(store)
+    if type(store) is not torch.Tensor:
+        raise Declined(f"{describe(store)} is not a plain array or a plain tensor")
+    require_plain(store)
+    dtype_of(store)
+    program.guard(
+        "{0}.data_ptr() == {1} and {0}.shape == {2} and {0}.stride() == {3}"
+        " and {0}.dtype is {4} and not {0}.requires_grad",
+        *(store, store.data_ptr(), store.shape, store.stride(), store.dtype),
+    )
+    return np.from_dlpack(store)  # unlike .numpy(), this leaves the tensor resizable
+
+
+def require_plain(tensor: torch.Tensor) -> None:
+    if not (is_plain_tensor(tensor) and tensor.is_cpu):
+        raise Declined("a tensor is sparse, requires a gradient or is not on the CPU")
+
+
+def settled(program: Program, value: Value) -> Value:
+    """`value` with short lists, tuples and slices from outside replaced by their parts."""
+    if type(value) in (tuple, list):
+        return type(value)(settled(program, part) for part in value)
+    if isinstance(value, Fixed):
+        thing = value.example
+        if type(thing) in (tuple, list):
+            return settled(program, type(thing)(items(program, thing)))
+        if type(thing) is torch.Size:
+            return tuple(thing)
+        if type(thing) is slice and is_constant(thing):
+            return thing
+    return value

@@ -1,0 +1,133 @@
+"""The straight-line function that analysis writes: guards, then one step for each operation."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from batchline.kernels import Indices
+from batchline.torch.vectorize.values import Declined, Objects, Rows
+
+# Past this, whole batches fall out of the cache between steps, while single samples stay in it.
+MAX_WORK_BYTES = 48 << 10
+
+INDEX = Rows(0, "v0")
+
+_VARIABLE = re.compile(r"\bv\d+\b")
+_FUNCTION = """\
+def run(v0):
+    try:
+        if not ({guards}):
+            return None
+    except Exception:
+        return None
+    {steps}
+    return {result}
+"""
+
+
+class Code(str):
+    """Text of the program, as opposed to a string that the program uses."""
+
+
+@dataclass
+class _Step:
+    text: str
+    optional: bool
+    work: int
+
+
+class Program:
+    """Collects guards and steps, given as templates whose `{}` stand for values or any objects.
+
+    Attributes:
+        traps: Whether a step could overflow or divide by zero. Python, NumPy and torch each deal
+            with that in their own way, so the program raises and leaves the batch to them.
+    """
+
+    def __init__(self) -> None:
+        self.traps = False
+        self._objects: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+        self._guards: dict[str, None] = {}
+        self._steps: dict[str, _Step] = {}
+        self._variables: dict[str, Code] = {}
+        self._remembered: dict[Any, Any] = {}
+
+    def code(self, template: str, *parts: Any) -> Code:
+        return Code(template.format(*map(self._name, parts)))
+
+    def guard(self, template: str, *parts: Any) -> None:
+        """Record a fact that analysis relied on. It is tested again before every batch."""
+        self._guards[self.code(template, *parts)] = None
+
+    def step(self, template: str, *parts: Any, optional: bool = False, work: int = 0) -> Code:
+        """Add a step, unless it is there already, and return its variable.
+
+        Args:
+            template: An expression.
+            *parts: What its `{}` stand for.
+            optional: The real operation cannot fail, so the step may go if nothing uses it.
+            work: The bytes that it writes for each sample, beyond reading them from a store.
+        """
+        text = self.code(template, *parts)
+        if text not in self._variables:
+            self._variables[text] = name = Code(f"v{len(self._steps) + 1}")
+            self._steps[name] = _Step(text, optional, work)
+        return self._variables[text]
+
+    def supersede(self, name: str) -> None:
+        """Make a step optional, because a later one fails wherever it would."""
+        self._steps[name].optional = True
+
+    def insist_on_types(self, *values: Any) -> None:
+        """Keep the steps that check the exact types of these values, even if nothing uses them."""
+        for value in values:
+            if isinstance(value, Objects):
+                self.step("{}", value)
+
+    def once(self, key: Any, make: Callable[[], Any]) -> Any:
+        """`make()`, or what it gave the last time for this key."""
+        if key not in self._remembered:
+            self._remembered[key] = make()
+        return self._remembered[key]
+
+    def finish(self, result: Code) -> Callable[[Indices], Any]:
+        """A function from indices to `result`, or to None once a guard no longer holds."""
+        needed, lines, work = set(_VARIABLE.findall(result)), [], 0
+        for name, step in reversed(self._steps.items()):
+            if name in needed or not step.optional:
+                needed.update(_VARIABLE.findall(step.text))
+                lines.append(f"{name} = {step.text}")
+                work += step.work
+        if work > MAX_WORK_BYTES:
+            raise Declined(f"it computes {work:,} bytes a sample, which is faster sample by sample")
+        text = _FUNCTION.format(
+            guards=" and ".join(self._guards), steps="\n    ".join(reversed(lines)), result=result
+        )
+        exec(_compiled(text), self._objects)
+        run: Callable[[Indices], Any] = self._objects.pop("run")  # no cycle keeps stores alive
+        return (
+            np.errstate(divide="raise", over="raise", invalid="raise")(run) if self.traps else run
+        )
+
+    def _name(self, part: Any) -> str:
+        kind = type(part)
+        if kind is Code:
+            return str(part)
+        if kind is Rows or kind is Objects:
+            return str(part.name)
+        if kind is int:
+            return f"({part})"
+        name = self._names.setdefault(id(part), f"c{len(self._names)}")
+        self._objects[name] = part
+        return name
+
+
+@lru_cache(maxsize=256)
+def _compiled(text: str) -> CodeType:
+    return compile(text, "<vectorized __getitem__>", "exec")

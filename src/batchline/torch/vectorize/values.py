@@ -1,0 +1,168 @@
+"""What an expression stands for while a method is analysed.
+
+An immutable constant stands for itself, and so does a tuple, list, dict or slice that the method
+builds, whose parts are values again. Everything else is one of the classes here.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+Value: TypeAlias = Any
+
+_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 float16 float32 float64".split()  # noqa: SIM905
+DTYPES: dict[torch.dtype, np.dtype[Any]] = {getattr(torch, name): np.dtype(name) for name in _NAMES}
+INT64 = np.dtype(np.int64)
+
+# Types are matched exactly: a subclass may do anything.
+PYTHON_NUMBERS = frozenset({bool, int, float})
+NUMPY_NUMBERS = frozenset(dtype.type for dtype in DTYPES.values())
+NUMBERS = PYTHON_NUMBERS | NUMPY_NUMBERS
+TEXTS = frozenset({str, bytes, np.str_, np.bytes_})
+NUMPY_ARRAYS = frozenset({np.ndarray, np.memmap})
+ARRAYS = NUMPY_ARRAYS | {torch.Tensor}
+_ATOMS = NUMBERS | TEXTS | {type(None), type(...), range, torch.dtype, torch.device}
+
+
+class Declined(Exception):
+    """A dataset cannot be run a batch at a time. The message says why, and where."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed:
+    """An object that is the same for every sample, though its contents may be edited."""
+
+    example: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Varying:
+    """Something that differs between samples. `example` is what it is for sample 0."""
+
+    example: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Objects(Varying):
+    """Objects of the example's exact type, which the program holds in the list `name`.
+
+    For ints from a stored list, `packed` is an array of them that is quicker to get. It lets
+    `np.int64` pass for `int`, so a rule that can tell them apart calls `insist_on_types`.
+    """
+
+    name: str
+    packed: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Rows(Varying):
+    """Numbers or arrays of the example's type, dtype and shape, stacked in the NumPy array `name`.
+
+    Attributes:
+        name: The program's variable. It is always C-contiguous, and never part of a store.
+        owner: The variable whose memory it shares, if any.
+        terms: For an integer, a sum that equals it: {variable, or "" for 1: factor}.
+        origin: For `store[integers]`, the store and the integers.
+    """
+
+    name: str
+    owner: str | None = None
+    terms: dict[str, int] | None = None
+    origin: tuple[Fixed, tuple[Value, ...]] | None = None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return dtype_of(self.example)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return shape_of(self.example)
+
+
+@dataclass(frozen=True, eq=False)
+class Lazy:
+    """A generator, `zip` or the like, of values. It is as lazy as the real one."""
+
+    values: Iterable[Value]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One operation in the method. A method's receiver is the first of `args`."""
+
+    function: Callable[..., Any]
+    args: tuple[Value, ...]
+    options: dict[str, Value] = field(default_factory=dict)
+
+    def example(self) -> Any:
+        """What the real operation gives for sample 0. The caller has vetted the arguments."""
+        return self.function(*example_of(self.args), **example_of(self.options))
+
+
+def wrap(thing: Any) -> Value:
+    """The value that stands for an object from outside the method."""
+    return thing if _is_atom(thing) else Fixed(thing)
+
+
+def _is_atom(thing: Any) -> bool:
+    return type(thing) in _ATOMS or issubclass(type(thing), np.dtype)
+
+
+def is_constant(value: Value) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(is_constant, value))
+    if type(value) is slice:
+        return is_constant((value.start, value.stop, value.step))
+    return _is_atom(value)
+
+
+def is_namedtuple(kind: Any) -> bool:
+    """Whether `kind` is a class as `namedtuple` or `NamedTuple` makes it."""
+    if type(kind) is not type or kind.__bases__ != (tuple,):
+        return False
+    made_in = getattr(kind.__new__, "__globals__", {}).get("__name__", "")
+    overridden = vars(kind).keys() & {"__getitem__", "__iter__", "__len__", "__getattribute__"}
+    return made_in.startswith("namedtuple_") and not overridden
+
+
+def example_of(value: Value) -> Any:
+    """What `value` is for sample 0."""
+    if isinstance(value, Fixed | Varying):
+        return value.example
+    if type(value) in (tuple, list):
+        return type(value)(map(example_of, value))
+    if type(value) is dict:
+        return {key: example_of(part) for key, part in value.items()}
+    if type(value) is slice:
+        return slice(*example_of((value.start, value.stop, value.step)))
+    if isinstance(value, Lazy):
+        raise Declined("an iterator is used for something other than a loop")
+    return value
+
+
+def type_of(value: Value) -> type:
+    return type(value.example if isinstance(value, Fixed | Varying) else value)
+
+
+def describe(value: Value) -> str:
+    return f"an object of type {type_of(value).__name__}"
+
+
+def shape_of(example: Any) -> tuple[int, ...]:
+    return tuple(getattr(example, "shape", ()))
+
+
+def dtype_of(example: Any) -> np.dtype[Any]:
+    """The NumPy dtype that holds a number, an array or a tensor without loss."""
+    kind = type(example)
+    if kind in NUMBERS:
+        return np.dtype(kind)
+    if kind not in ARRAYS:
+        raise Declined(f"{describe(example)} is not a number, a plain array or a plain tensor")
+    dtype = DTYPES.get(example.dtype) if kind is torch.Tensor else example.dtype
+    if dtype is None or dtype.type not in NUMPY_NUMBERS or not dtype.isnative:
+        raise Declined(f"the dtype {example.dtype} is not supported")
+    return dtype

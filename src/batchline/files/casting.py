@@ -1,0 +1,197 @@
+"""The `types=`, `missing=` and `fill=` options, applied to a column."""
+
+import json
+import typing
+from collections.abc import Callable
+from datetime import UTC, date, datetime
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from batchline.files.base import excerpt
+from batchline.files.cells import first_misfit, matches, tidy, with_decimal_point
+from batchline.sources.arrow import is_list
+
+_PYTHON_TYPES = {
+    str: pa.large_string(),
+    bytes: pa.large_binary(),
+    date: pa.date32(),
+    datetime: pa.timestamp("us"),
+}
+
+
+def is_text(kind: Any) -> bool:
+    return kind in (pa.string(), pa.large_string())
+
+
+def arrow_type(wanted: Any) -> Any:
+    """The Arrow type for an entry of `types=`."""
+    if isinstance(wanted, pa.DataType):
+        return wanted
+    if _is_time_format(wanted):
+        return pa.timestamp("us")
+    if typing.get_origin(wanted) is list:
+        return pa.large_list(arrow_type(*typing.get_args(wanted)))
+    if isinstance(wanted, type) and wanted in _PYTHON_TYPES:
+        return _PYTHON_TYPES[wanted]
+    try:
+        dtype = np.dtype(wanted)
+        kind = pa.large_string() if dtype.kind == "U" else pa.from_numpy_dtype(dtype.base)
+    except (TypeError, NotImplementedError):
+        raise TypeError(
+            f"types= cannot use {wanted!r}. Give str, int, float, bool, a NumPy dtype, list[int], "
+            "a pyarrow type, or a time format such as '%d/%m/%Y'."
+        ) from None
+    for size in reversed(dtype.shape):
+        kind = pa.list_(kind, size)
+    return kind
+
+
+def blank_out(column: Any, words: list[str]) -> Any:
+    """`column`, with the values that `words` spell made missing."""
+    if types.is_dictionary(column.type) or types.is_string_view(column.type):
+        column = as_plain(column)
+    if is_text(column.type):
+        found = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(words, column.type))
+    elif types.is_integer(column.type) or types.is_floating(column.type):
+        numbers = pa.array([word for word in words if _is_number(word)], pa.string())
+        kind = column.type if types.is_floating(column.type) else pa.float64()
+        found = pc.is_in(column.cast(kind, safe=False), numbers.cast(kind))
+    else:
+        return column
+    if not pc.any(found).as_py():
+        return column
+    return pc.if_else(found, pa.scalar(None, column.type), column)
+
+
+def convert(
+    name: str, column: Any, wanted: Any, where: Callable[[int], str], decimal: str | None = None
+) -> Any:
+    """`column` as the type that the user `wanted`. Floats may round, but nothing else changes."""
+    kind = arrow_type(wanted)
+    if column.type == kind:
+        return column
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+    cast = partial(_cast, kind, wanted, decimal)
+
+    def fits(part: Any) -> bool:
+        try:
+            cast(part)
+        except (ValueError, NotImplementedError):
+            return False
+        return True
+
+    try:
+        return cast(column)
+    except (ValueError, NotImplementedError):
+        row = first_misfit(column, fits)
+    value = excerpt(column[row].as_py()) if len(column) else column.type
+    raise ValueError(
+        f"{where(row)}: {value} in column {excerpt(name)} cannot be read as "
+        f"{wanted if _is_time_format(wanted) else kind}. List it in missing= if it stands for no "
+        "value, or change types= or decimal=."
+    )
+
+
+def fill_in(name: str, column: Any, value: Any) -> Any:
+    """`column`, with `value` where it has none."""
+    try:
+        filler = pa.scalar(value)
+        if is_text(filler.type) != is_text(column.type) and not types.is_null(column.type):
+            raise ValueError
+        if types.is_null(column.type) or (
+            isinstance(value, float) and types.is_integer(column.type)
+        ):
+            column = column.cast(filler.type)
+        return column.fill_null(filler.cast(column.type))
+    except (ValueError, TypeError, NotImplementedError):
+        raise ValueError(
+            f"fill= gives {value!r} for column {name!r}, which holds {column.type}. Choose "
+            "another value, or set the column's type with types=."
+        ) from None
+
+
+def plain_type(kind: Any) -> Any:
+    """The type that holds the same values in the simplest layout, with 64-bit offsets."""
+    if types.is_dictionary(kind):
+        return plain_type(kind.value_type)
+    if is_text(kind) or types.is_string_view(kind):
+        return pa.large_string()
+    if types.is_binary(kind) or types.is_binary_view(kind):
+        return pa.large_binary()
+    if is_list(kind):
+        return pa.large_list(plain_type(kind.value_type))
+    if types.is_fixed_size_list(kind):
+        return pa.list_(plain_type(kind.value_type), kind.list_size)
+    if types.is_struct(kind):
+        return pa.struct([field.with_type(plain_type(field.type)) for field in kind])
+    return kind
+
+
+def as_plain(column: Any) -> Any:
+    """`column` in its `plain_type`."""
+    kind = plain_type(column.type)
+    if types.is_dictionary(column.type):  # Arrow cannot decode one of string views in one step
+        column = column.cast(pa.dictionary(column.type.index_type, kind))
+    return column.cast(kind)
+
+
+def _cast(kind: Any, wanted: Any, decimal: str | None, column: Any) -> Any:
+    column = as_plain(column)
+    if is_text(kind) and types.is_nested(column.type):
+        as_json = partial(json.dumps, ensure_ascii=False, default=str)
+        return pa.array([None if row is None else as_json(row) for row in column.to_pylist()], kind)
+    if is_text(column.type) and not (is_text(kind) or kind == pa.large_binary()):
+        column = _parse(tidy(column), kind, wanted, decimal)
+    values = column.cast(kind)
+    before, after = _leaves(column), _leaves(values)
+    if types.is_floating(after.type) and types.is_floating(before.type):
+        infinite = [np.isinf(part.to_numpy(zero_copy_only=False)).sum() for part in (before, after)]
+        if infinite[0] != infinite[1]:
+            raise ValueError
+    elif types.is_boolean(after.type) and not after.cast(before.type).equals(before):
+        raise ValueError
+    return values
+
+
+def _parse(cells: Any, kind: Any, wanted: Any, decimal: str | None) -> Any:
+    if _is_time_format(wanted):
+        coded = cells.dictionary_encode()  # Arrow's own strptime takes 30 February for 2 March
+        times = [datetime.strptime(text, wanted) for text in coded.dictionary.to_pylist()]
+        times = [time.astimezone(UTC) if time.tzinfo else time for time in times]
+        return pa.array(times, kind).take(coded.indices)
+    if is_list(kind) or types.is_fixed_size_list(kind):
+        bare = pc.utf8_trim(pc.replace_substring(cells, ",", " "), "[]() \n")
+        nothing = pa.scalar([], pa.list_(cells.type))
+        lists = pc.if_else(pc.equal(bare, ""), nothing, pc.utf8_split_whitespace(bare))
+        return lists.cast(pa.large_list(kind.value_type))
+    if types.is_integer(kind) or types.is_floating(kind):
+        if decimal is not None:
+            cells = with_decimal_point(cells, decimal)
+        if types.is_floating(kind):
+            return cells.cast(pa.float64())
+        if pc.any(matches(cells, "[xX]")).as_py():
+            raise ValueError
+        return pc.replace_substring_regex(cells, r"^\+|\.0{0,2}$", "").cast(kind)
+    if types.is_timestamp(kind) and pc.any(matches(cells, r":.*[Z+-]")).as_py():
+        return cells.cast(pa.timestamp(kind.unit, "UTC"))
+    return cells.cast(kind)
+
+
+def _leaves(column: Any) -> Any:
+    while is_list(column.type) or types.is_fixed_size_list(column.type):
+        column = column.flatten()
+    return column
+
+
+def _is_time_format(wanted: Any) -> bool:
+    return isinstance(wanted, str) and "%" in wanted
+
+
+def _is_number(word: str) -> bool:
+    return word.removeprefix("-").replace(".", "", 1).isdecimal() and word.isascii()

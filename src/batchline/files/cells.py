@@ -1,0 +1,151 @@
+"""Reading cells of text as numbers, booleans and times, only where nothing is lost by it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchline.sources.arrow import EXACT_IN_FLOAT
+
+_SPACES = "\xa0\u202f\u2009"
+
+
+class Kind(NamedTuple):
+    """One way to read a column. `parse` raises ValueError unless every cell fits."""
+
+    name: str
+    parse: Callable[[Any], Any]
+    decimal: str | None = None
+
+    def read(self, cells: Any) -> Any:
+        """The values of `cells`, in which an empty one is missing, or None if any does not fit."""
+        cells = without_empty(cells)
+        try:
+            self.parse(cells[:16])  # a cast that fails for every cell is slow
+            return self.parse(cells)
+        except ValueError:
+            pass
+        tidied = tidy(cells)
+        try:
+            return None if tidied.equals(cells) else self.parse(tidied)
+        except ValueError:
+            return None
+
+
+def without_empty(cells: Any) -> Any:
+    empty = np.diff(_offsets(cells)) == 0
+    return pc.if_else(empty, pa.scalar(None, cells.type), cells) if empty.any() else cells
+
+
+def tidy(cells: Any) -> Any:
+    """`cells` without spaces around them, typographic minus signs, or a small number's plus."""
+    cells = pc.replace_substring(pc.utf8_trim_whitespace(cells), "\u2212", "-")
+    return without_empty(pc.replace_substring_regex(cells, r"^\+(\d{1,6})$", r"\1"))
+
+
+def first_misfit(cells: Any, fits: Callable[[Any], bool]) -> int:
+    """The first row of `cells` that does not fit, given that one does not."""
+    low, high = 0, len(cells)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(cells[low:middle]) else (low, middle)
+    return low
+
+
+def matches(cells: Any, pattern: str) -> Any:
+    return pc.match_substring_regex(cells, pattern)
+
+
+def with_decimal_point(cells: Any, decimal: str) -> Any:
+    """Numbers like 1,234.5 or 1.234,5 as 1234.5. Raises if their groups are not of three."""
+    mark, group = (r"\.", ",") if decimal == "." else (",", ".")
+    whole = rf"(\d*|[1-9]\d{{0,2}}([{group}{_SPACES}]\d{{3}})+)"
+    number = rf"^[-+]?({whole}({mark}\d*)?([eE][-+]?\d+)?|(?i:nan|inf|infinity))$"
+    _require(pc.all(matches(cells, number), min_count=0).as_py())
+    cells = pc.replace_substring_regex(cells, f"[{group}{_SPACES}]", "")
+    return pc.replace_substring(cells, decimal, ".")
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _offsets(cells: Any) -> Any:
+    dtype = np.int64 if cells.type == pa.large_string() else np.int32
+    if not len(cells):
+        return np.zeros(1, dtype)
+    return np.frombuffer(cells.buffers()[1], dtype, cells.offset + len(cells) + 1)[cells.offset :]
+
+
+def _refuse_codes(cells: Any) -> None:
+    """Raise for 007, 0x1F and +4930123456: as numbers, they would lose something."""
+    if cells.null_count == len(cells):
+        return
+    offsets, codes = _offsets(cells), np.frombuffer(cells.buffers()[2], np.uint8)
+    first = codes.take(offsets[:-1], mode="clip")
+    if (first == ord("+")).any():
+        _require(not pc.any(matches(cells, r"^\+(\d+$|0\d)")).as_py())
+    starts = offsets[:-1] + (first == ord("-"))
+    second = codes.take(starts + 1, mode="clip")
+    suspect = (codes.take(starts, mode="clip") == ord("0")) & (starts + 1 < offsets[1:])
+    suspect &= (second != ord(".")) & (second | 0x20 != ord("e"))
+    _require(not (suspect.any() and (suspect & cells.is_valid().to_numpy(False)).any()))
+
+
+def _nothing(cells: Any) -> Any:
+    _require(cells.null_count == len(cells))
+    return cells
+
+
+def _integers(cells: Any) -> Any:
+    values = cells.cast(pa.int64())
+    _refuse_codes(cells)
+    return values
+
+
+def _floats(cells: Any) -> Any:
+    values = cells.cast(pa.float64())
+    _refuse_codes(cells)
+    sizes = np.abs(values.to_numpy(zero_copy_only=False))
+    if (huge := sizes >= EXACT_IN_FLOAT).any():
+        _require(not pc.any(matches(cells.filter(huge), r"^[-+]?\d+$")).as_py())
+        _require(not pc.any(matches(cells.filter(np.isinf(sizes)), r"\d")).as_py())
+    return values
+
+
+def _grouped(decimal: str, cells: Any) -> Any:
+    return _floats(with_decimal_point(cells, decimal))
+
+
+def _booleans(cells: Any) -> Any:
+    lower = pc.ascii_lower(cells)
+    values = pc.equal(lower, "true")
+    _require(pc.all(pc.or_(values, pc.equal(lower, "false")), min_count=0).as_py())
+    return values
+
+
+def _times(kind: Any, cells: Any) -> Any:
+    return cells.cast(kind)
+
+
+EMPTY = Kind("empty", _nothing)
+INTEGER = Kind("integer", _integers)
+FLOAT = Kind("float", _floats, ".")
+GROUPED = Kind("float with thousands commas", partial(_grouped, "."), ".")
+COMMA = Kind("float with a decimal comma", partial(_grouped, ","), ",")
+KINDS = (
+    EMPTY,
+    INTEGER,
+    FLOAT,
+    GROUPED,
+    COMMA,
+    Kind("boolean", _booleans),
+    Kind("date", partial(_times, pa.date32())),
+    Kind("time", partial(_times, pa.timestamp("us"))),
+    Kind("time with a zone", partial(_times, pa.timestamp("us", "UTC"))),
+)
+"""In the order in which they are tried. A column that fits none is text."""

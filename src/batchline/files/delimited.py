@@ -1,0 +1,160 @@
+"""CSV and TSV. pyarrow cuts blocks into cells of text, and types are chosen afterwards."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from batchline.files.base import Options, Piece, Reader, excerpt, printable
+from batchline.files.casting import blank_out
+from batchline.files.cells import EMPTY
+from batchline.files.dialect import Record
+from batchline.files.inference import Guess, settle_decimal_mark
+from batchline.files.layout import SAMPLE_BYTES, Layout, find_layout
+from batchline.files.text import Block, TextFile
+
+MAX_THREADS = 4
+
+
+class Delimited(Reader):
+    accepts = ("names", "encoding", "delimiter", "decimal", "quoted", "header", "skip_rows")
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._guesses: dict[str, Guess] = {}
+
+    def pieces(self, path: str) -> Iterator[Piece]:
+        options, file = self.options, TextFile(path, self.options.encoding)
+        blocks = file.blocks()
+        top = next(blocks)
+        while len(top.data) < SAMPLE_BYTES or top.line_at(len(top.data)) <= (
+            options.skip_rows or 0
+        ):
+            if (more := next(blocks, None)) is None:
+                break
+            top = Block(top.data + more.data, 1, more.position)
+        tabs = (options.format or path.lower().removesuffix(".gz")).endswith(("tsv", ".tab"))
+        layout = find_layout(file, top, options, tabs)
+        named = [n for n in layout.names if n not in layout.unnamed or n in (options.columns or ())]
+        self.check_columns(path, f"{path}, line {layout.header_line or 1}", named)
+        blocks = layout.dialect.whole_rows(file, chain([top.after(layout.start)], blocks))
+        for block, cells in _parsed_ahead(path, layout, blocks):
+            where = partial(_where, path, layout, block)
+            yield Piece(self._typed(cells, layout, where), where, block.position)
+        self.detected[path] = {
+            **file.detected(),
+            "delimiter": layout.dialect.delimiter,
+            "quoted": layout.dialect.quoted,
+            "header_line": layout.header_line,
+        }
+
+    def verdict(self) -> object:
+        return [guess.kind for guess in self._guesses.values()]
+
+    def settle(self) -> None:
+        for name, guess in self._guesses.items():
+            guess.settle()
+            if guess.warning:
+                self.warnings[name] = guess.warning
+        if self.options.decimal is None:
+            settle_decimal_mark(self._guesses)
+        if any(guess.kind and guess.kind.decimal == "," for guess in self._guesses.values()):
+            for detected in self.detected.values():
+                detected["decimal"] = ","
+
+    def _typed(self, table: Any, layout: Layout, where: Any) -> Any:
+        columns = {}
+        for name, chunks in zip(layout.names, table.columns, strict=True):
+            if not self.options.wants(name):
+                continue
+            cells = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+            if self.options.type_of(name) is None:
+                if words := self.options.missing_in(name):
+                    cells = blank_out(cells, words)
+                if name not in self._guesses:
+                    self._guesses[name] = Guess(name, self.options.decimal)
+                guess = self._guesses[name]
+                cells = guess.read(cells, where, layout.dialect.delimiter == ";")
+                if guess.kind is EMPTY and name in layout.unnamed and not self.options.columns:
+                    continue  # what a delimiter at the end of each line leaves
+                if guess.kind is EMPTY and name in self.options.fill:
+                    cells = pa.nulls(len(cells))
+            columns[name] = cells
+        return pa.table(columns)
+
+
+def _parsed_ahead(
+    path: str, layout: Layout, blocks: Iterator[Block]
+) -> Iterator[tuple[Block, Any]]:
+    threads = max(1, min(MAX_THREADS, pa.cpu_count()))
+    waiting: deque[tuple[Block, Future[Any]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        while True:
+            for block in islice(blocks, threads + 1 - len(waiting)):
+                waiting.append((block, pool.submit(_parse, path, layout, block)))
+            if not waiting:
+                return
+            block, cells = waiting.popleft()
+            yield block, cells.result()
+
+
+def _parse(path: str, layout: Layout, block: Block) -> Any:
+    """A block's rows as a table of text, without the empty ones."""
+    dialect, names = layout.dialect, layout.names
+    data = dialect.without_spaces(block.data) or b"\n"
+    blank = f" \t{dialect.delimiter}"
+    try:
+        table = csv.read_csv(
+            pa.py_buffer(data),
+            csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+            csv.ParseOptions(
+                delimiter=dialect.delimiter,
+                quote_char=dialect.quoted and '"',
+                newlines_in_values=True,
+                invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
+            ),
+            csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+    except pa.ArrowInvalid as error:
+        for record in dialect.records(block.data):
+            if len(record.fields) != len(names) and block.data[record.start : record.end].strip():
+                raise _bad_width(path, layout, block, record) from None
+        raise ValueError(f"{path}, line {block.line} or later: {printable(error)}") from None
+    if len(names) == 1:  # here an empty cell is written "", and is a row
+        return table.filter(pc.invert(pc.ascii_is_space(table.column(0))))
+    empty = np.ones(len(table), bool)
+    for column in table.columns:
+        empty &= pc.binary_length(column).to_numpy() == 0
+        if not empty.any():
+            return table
+    return table.filter(~empty)
+
+
+def _bad_width(path: str, layout: Layout, block: Block, record: Record) -> ValueError:
+    count, expected = len(record.fields), len(layout.names)
+    source = f"the header on line {layout.header_line}" if layout.header_line else "names="
+    remedy = (
+        "Quote a field that holds" if count > expected else "The file may be cut short, or lack"
+    )
+    return ValueError(
+        f"{path}, line {block.line_at(record.start)}: {excerpt(record.fields)} has {count} "
+        f"field{'s' * (count != 1)}, but {source} has {expected}. {remedy} a "
+        f"{layout.dialect.delimiter!r}. If the layout was misjudged, pass delimiter= or skip_rows=."
+    )
+
+
+def _where(path: str, layout: Layout, block: Block, row: int) -> str:
+    def is_row(record: Record) -> bool:
+        if len(layout.names) > 1:
+            return len(record.fields) == len(layout.names) and any(record.fields)
+        return bool(record.filled) or block.data.startswith(b'""', record.start)
+
+    record = next(islice(filter(is_row, layout.dialect.records(block.data)), row, None), None)
+    return f"{path}, line {block.line_at(record.start if record else 0)}"

@@ -1,0 +1,162 @@
+"""Where the fields and rows of delimited text begin and end, and whether quotes have a say."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from batchline.files.base import excerpt
+from batchline.files.text import MAX_ROW_BYTES, Block, TextFile
+
+_QUOTED = rb'"[^"]*+(?:""[^"]*+)*+"'
+_OPEN_QUOTE = rb'"[^"]*+(?:""[^"]*+)*+\Z'
+_LINE_END = rb"(?:\r\n|\n|\r)"
+
+
+class Record(NamedTuple):
+    """A row's fields, and its place in a block."""
+
+    fields: list[str]
+    start: int
+    end: int
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(field.strip()) for field in self.fields)
+
+
+class Dialect:
+    """A way to cut text into fields.
+
+    Args:
+        delimiter: What stands between fields.
+        quoted: Whether a field that starts with a quote runs to the closing quote.
+        spaced: Whether spaces after a delimiter belong to it.
+    """
+
+    def __init__(self, delimiter: str, quoted: bool, spaced: bool = False) -> None:
+        self.delimiter, self.quoted, self.spaced = delimiter, quoted, spaced
+        mark = re.escape(delimiter.encode())
+        plain = rb"[^%b\r\n]*+" % mark
+        field = rb'(?:%b|(?!")%b)' % (_QUOTED, plain) if quoted else plain
+        gap = mark + (b" *+" if spaced else b"")
+        self._field = re.compile(rb"(%b)(?:(%b)|%b)" % (field, gap, _LINE_END))
+        self._rows = re.compile(rb"(?:%b(?:%b%b)*+%b)*+" % (field, gap, field, _LINE_END))
+        self._unfinished = re.compile(rb"(?:%b%b)*+%b" % (field, gap, _OPEN_QUOTE))
+        self._spaces = re.compile(rb"(%b(?:%b|%b)) *+" % (field, mark, _LINE_END))
+
+    def records(self, data: bytes) -> Iterator[Record]:
+        """Rows one by one, up to the first that is malformed. Too slow for more than a look."""
+        start = end = 0
+        fields: list[str] = []
+        while match := self._field.match(data, end):
+            field, end = match[1].decode(), match.end()
+            if self.quoted and field.startswith('"'):
+                field = field[1:-1].replace('""', '"')
+            fields.append(field)
+            if not match[2]:
+                yield Record(fields, start, end)
+                start, fields = end, []
+
+    def without_spaces(self, data: bytes) -> bytes:
+        return b"".join(self._spaces.findall(data)) if self.spaced else data
+
+    def whole_rows(self, file: TextFile, blocks: Iterable[Block]) -> Iterator[Block]:
+        """`blocks`, cut again so that none ends within quotes. Raises where quotes are broken."""
+        rest = None
+        for block in blocks:
+            if rest:
+                block = Block(rest.data + block.data, rest.line, block.position)
+            end = self._end_of_rows(block.data)
+            if rest:
+                file.check_row(len(rest.data), rest.line)
+            rest = block.after(end) if end < len(block.data) else None
+            yield block._replace(data=block.data[:end])
+            if rest and not self._unfinished.match(rest.data):
+                break
+        if rest:
+            raise ValueError(
+                f"{file.path}, line {rest.line}: a quote in {excerpt(_first_line(rest.data))} does "
+                "not close at the end of its field. The file may be cut short. If its quotes are "
+                "plain text, pass quoted=False."
+            )
+
+    def _end_of_rows(self, data: bytes) -> int:
+        if not self.quoted or b'"' not in data:
+            return len(data)
+        quotes, stray = _find_quotes(data, self.delimiter)
+        if stray is None:
+            return _end_outside_quotes(data, quotes)
+        return self._rows.match(data).end()  # type: ignore[union-attr]
+
+
+def tabs_are_quoted(file: TextFile) -> bool:
+    """Whether a spreadsheet quoted this tab-separated file, or its quotes are just text.
+
+    A program that quotes leaves no stray quote anywhere, and quotes only for a reason.
+    """
+    reason = doubt = None  # the lines of a field that had a reason, and of one that shows none
+    rest = Block(b"", 1, 0)
+    for block in file.blocks():
+        block = Block(rest.data + block.data, rest.line if rest.data else block.line, 0)
+        if b'"' not in block.data:
+            continue
+        quotes, stray = _find_quotes(block.data, "\t")
+        end = _end_outside_quotes(block.data[:stray], quotes)
+        for match in () if reason else re.compile(_QUOTED).finditer(block.data, 0, end):
+            if _needs_quotes(match) or (block.line == 1 and match.start() < block.data.find(b"\n")):
+                reason = block.line_at(match.start())
+                break
+            if doubt is None and (b"\n" in match[0] or not re.search(rb'[,;]|^""$', match[0])):
+                doubt = block.line_at(match.start())
+        rest = block.after(end)
+        if stray is not None or (not reason and len(rest.data) > MAX_ROW_BYTES):
+            if not reason:
+                return False
+            raise ValueError(
+                f"{file.path}: line {reason} is quoted as spreadsheets do it, but line "
+                f"{block.line_at(stray or 0)} has a stray quote. Pass quoted=True or quoted=False."
+            )
+        file.check_row(len(rest.data), rest.line)
+    if reason or rest.data:
+        return bool(reason)
+    if doubt:
+        raise ValueError(
+            f"{file.path}, line {doubt}: the quotes here may be part of the text. Pass "
+            "quoted=False to keep them, or quoted=True if they only enclose fields."
+        )
+    return True
+
+
+def _needs_quotes(match: re.Match[bytes]) -> bool:
+    """Whether a quoted field holds a quote, or would otherwise break up its row."""
+    inner, data = match[0][1:-1], match.string
+    if b'"' in inner or b"\n" not in inner:
+        return b'"' in inner or b"\t" in inner
+    lines = data[data.rfind(b"\n", 0, match.start()) + 1 : data.find(b"\n", match.end())]
+    # Two stray quotes enclose lines that are whole rows, with the field's tabs among their own.
+    return b"\t" not in inner or len({line.count(b"\t") for line in lines.split(b"\n")}) > 1
+
+
+def _find_quotes(data: bytes, delimiter: str) -> tuple[np.ndarray, int | None]:
+    """The offsets of all quotes, and of the first that neither bounds a field nor is doubled."""
+    codes = np.frombuffer(data, np.uint8)
+    quotes = np.flatnonzero(codes == ord('"'))
+    beside = quotes + 1
+    beside[::2] -= 2  # before the first byte comes the last, which is a line end
+    allowed = np.zeros(256, bool)
+    allowed[[*f'{delimiter}"\r\n'.encode()]] = True
+    stray = quotes[~allowed[codes[beside]]]
+    return quotes, int(stray[0]) if len(stray) else None
+
+
+def _end_outside_quotes(data: bytes, quotes: np.ndarray) -> int:
+    end = data.rfind(b"\n") + 1
+    while (before := int(quotes.searchsorted(end))) % 2:
+        end = data.rfind(b"\n", 0, quotes[before - 1]) + 1
+    return end
+
+
+def _first_line(data: bytes) -> str:
+    return data[:200].splitlines()[0].decode(errors="replace")

@@ -1,0 +1,135 @@
+"""A table's rows as pyarrow tables, a few megabytes at a time."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchline.errors import annotate
+from batchline.kernels import Array, Indices
+from batchline.sources.arrow import PADDING_KEY, is_arrow
+from batchline.sources.arrow_columns import Nullable, Objects
+from batchline.sources.base import ColumnView, Source, View
+from batchline.sources.ragged import Ragged
+from batchline.sources.strings import Strings
+from batchline.sources.table import Table
+from batchline.structure import Padded
+from batchline.tensors import is_tensor, to_array
+
+SLICE_BYTES = 4 << 20
+MAX_SLICE_ROWS = 1 << 16
+
+
+def arrow_tables(data: Any) -> Iterator[Any]:
+    """The rows of what `write` takes."""
+    if isinstance(data, Mapping):
+        data = Table(data)
+    if isinstance(data, Table):
+        yield from _slices(data)
+    elif isinstance(data, pa.Table):
+        yield data
+    elif isinstance(data, pa.RecordBatchReader):
+        yield data.schema.empty_table()
+        yield from map(pa.table, data)
+    elif is_arrow(data):
+        yield from _slices(Table.from_arrow(data))
+    elif isinstance(data, Iterable) and not isinstance(data, str | bytes | Source | np.ndarray):
+        for part in data:
+            yield from arrow_tables(part)
+    else:
+        raise TypeError(
+            f"write takes a Table and then a path, not {type(data).__name__}. Give columns their "
+            "names with Table({'name': column})."
+        )
+
+
+def _slices(table: Table) -> Iterator[Any]:
+    start, count = 0, 16
+    while start < len(table) or not start:
+        fields, arrays = _columns(table, np.arange(start, min(start + count, len(table))))
+        piece = pa.Table.from_arrays(arrays, schema=pa.schema(fields))
+        yield piece
+        start += count
+        count = min(count * SLICE_BYTES // (piece.nbytes + 1) + 1, 4 * count, MAX_SLICE_ROWS)
+
+
+def _columns(table: Table, rows: Indices) -> tuple[list[Any], list[Any]]:
+    if not all(isinstance(name, str) for name in table.column_names):
+        raise TypeError("a file's columns need names: make the table from a dict with str keys")
+    rows, fields, arrays = table._stored_rows(rows), [], []
+    for name, column in table._columns.items():
+        try:
+            arrays.append(_values(column, rows))
+        except (TypeError, ValueError, NotImplementedError) as error:
+            annotate(error, f"(in column {name!r})")
+            raise
+        fields.append(pa.field(name, arrays[-1].type, metadata=_padding(column)))
+    return fields, arrays
+
+
+def _values(source: Any, rows: Indices) -> Any:
+    """Some rows of a column. Our own kinds are taken apart, so that they read back as they were."""
+    kind = type(source)
+    if kind in (View, ColumnView):
+        return _values(source._source, source._lookup(rows))
+    if kind is Table:
+        fields, arrays = _columns(source, rows)
+        return pa.StructArray.from_arrays(arrays, fields=fields)
+    if kind is Ragged:
+        return _lists(*_unpadded(source, rows))
+    if kind is Strings:
+        return pa.array(
+            source.take(rows), pa.large_binary() if source.binary else pa.large_string()
+        )
+    if kind is Nullable:
+        return _array(source.values.take(rows), ~source.present.take(rows))
+    if kind is Objects:
+        return pa.concat_arrays(source.runs(rows))
+    return _batch(source.take(rows))
+
+
+def _batch(batch: Any) -> Any:
+    if isinstance(batch, Padded):
+        values, lengths, mask = (to_array(part) if is_tensor(part) else part for part in batch)
+        return _lists(values[mask], lengths)
+    if isinstance(batch, Mapping):
+        return pa.StructArray.from_arrays([*map(_batch, batch.values())], [*batch])
+    if isinstance(batch, tuple):
+        raise TypeError("a file's columns need names, and this one batches as a tuple")
+    return pa.array(batch) if isinstance(batch, list) else _array(batch)
+
+
+def _unpadded(source: Ragged, rows: Indices) -> tuple[Any, Indices]:
+    starts, lengths = source._spans(rows)
+    values = source._values
+    steps = np.empty((lengths.sum(), *values.row_shape), values.gathered_dtype)
+    values.store.copy_spans(starts, lengths, np.cumsum(lengths) - lengths, steps)
+    return values.finish(steps), lengths
+
+
+def _lists(steps: Any, lengths: Array) -> Any:
+    return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]), _array(steps))
+
+
+def _array(values: Any, missing: Array | None = None) -> Any:
+    """An array or a tensor as Arrow values, with a fixed-size list for each further axis."""
+    values = to_array(values) if is_tensor(values) else np.asarray(values)
+    values = values.astype(values.dtype.newbyteorder("="), copy=False)
+    if values.ndim == 1:
+        if missing is not None and values.dtype.kind in "mM":
+            missing = missing | np.isnat(values)
+        return pa.array(values, mask=missing)
+    rows, width, *rest = values.shape
+    items = _array(values.reshape(rows * width, *rest))
+    present = None if missing is None else pa.py_buffer(np.packbits(~missing, bitorder="little"))
+    return pa.Array.from_buffers(pa.list_(items.type, width), rows, [present], children=[items])
+
+
+def _padding(column: Any) -> dict[bytes, str] | None:
+    if not isinstance(column, Ragged):
+        return None
+    pad_value = np.frombuffer(column._fill, column._values.gathered_dtype).item()
+    side = "left" if column._left else "right"
+    return {PADDING_KEY: json.dumps({"pad_value": pad_value, "side": side})}

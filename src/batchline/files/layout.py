@@ -1,0 +1,186 @@
+"""Finding the delimiter, the title and the header at the top of delimited text."""
+
+import re
+from collections import Counter
+from itertools import dropwhile, islice
+from typing import NamedTuple
+
+from batchline.files.base import Options, excerpt
+from batchline.files.dialect import Dialect, Record, tabs_are_quoted
+from batchline.files.text import Block, TextFile
+
+SAMPLE_ROWS = 200
+SAMPLE_BYTES = 1 << 16
+MAX_COLUMNS = 100_000
+_VALUE = re.compile(r"[-+]?[.,]?\d[\d.,:/ TZ+-]*([eE][-+]?\d+)?|(?i:true|false)")
+_NO_VALUE = {"", "-", "?", "na", "n/a", "nan", "null", "none", "inf", "-inf"}
+_SEPARATOR_LINE = re.compile(rb'"?sep=([^"\r\n])"?[,;\t]*\r?\n')
+
+
+class Layout(NamedTuple):
+    dialect: Dialect
+    names: list[str]
+    unnamed: set[str]
+    """The names that stand in for empty cells of the header."""
+    header_line: int | None
+    start: int
+    """Where the rows begin in the file's first block."""
+
+
+def find_layout(file: TextFile, top: Block, options: Options, tabs: bool) -> Layout:
+    """The layout of a file that begins with `top`. `tabs` is whether its name says TSV."""
+    start, delimiter = 0, options.delimiter
+    for _ in range(options.skip_rows or 0):
+        start = top.data.find(b"\n", start) + 1 or len(top.data)
+    if match := _SEPARATOR_LINE.match(top.data, start):
+        start, delimiter = match.end(), delimiter or match[1].decode()
+    top = top.after(start)
+    if top.data.startswith(b"```"):
+        raise ValueError(f"{file.path}, line {top.line}: remove this Markdown code fence")
+    delimiter = delimiter or _find_delimiter(top.data, tabs)
+    if top.data.count(delimiter.encode(), 0, top.data.find(b"\n")) >= MAX_COLUMNS:
+        raise ValueError(f"{file.path}, line {top.line}: over the limit of {MAX_COLUMNS:,} columns")
+    quoted = options.quoted
+    if quoted is None:
+        quoted = delimiter != "\t" or tabs_are_quoted(TextFile(file.path, options.encoding))
+    dialect = Dialect(delimiter, quoted)
+    if options.names is None and _is_spaced(top.data, delimiter):
+        dialect = Dialect(delimiter, quoted, spaced=True)
+    records = _sample(dialect, top.data)
+    rows = [record for record in records if record.filled]
+    if options.names is not None and not options.header:
+        named = rows and options.header is None and _stripped(rows[0]) == [*options.names]
+        if not named:
+            return Layout(dialect, [*options.names], set(), None, start)
+    if not rows:
+        list(dialect.whole_rows(file, [top]))  # raises, if broken quotes are the cause
+        raise ValueError(f"{file.path} has no header and no rows")
+
+    header = rows[0] if options.skip_rows is not None else _below_title(file, top, records)
+    line, names = top.line_at(header.start), [*(options.names or _stripped(header))]
+    below = rows[rows.index(header) + 1 :]
+    if options.names is None and options.header is None and _is_data(header, below):
+        raise ValueError(
+            f"{file.path}, line {line}: {excerpt(names)} looks like data, not like a header. Name "
+            "the columns with names=, or pass header=True if these are their names."
+        )
+    unnamed = {f"column_{number}" for number, name in enumerate(names, 1) if not name}
+    names = [name or f"column_{number}" for number, name in enumerate(names, 1)]
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise ValueError(
+            f"{file.path}, line {line}: {count} columns are named {excerpt(name)}. Rename them "
+            "with names= and header=True, or pass skip_rows= if the header is further down."
+        )
+    return Layout(dialect, names, unnamed, line, start + header.end)
+
+
+def _sample(dialect: Dialect, data: bytes) -> list[Record]:
+    records = []
+    for record in islice(dialect.records(data), SAMPLE_ROWS):
+        records.append(record)
+        if record.end > SAMPLE_BYTES and len(records) >= 10:
+            break
+    return records
+
+
+def _find_delimiter(data: bytes, tabs: bool) -> str:
+    """The delimiter under which the first rows, and above all the very first, agree in width."""
+
+    def agreement(delimiter: str) -> float:
+        best = 0.0
+        for quoted in (True, False) if delimiter == "\t" else (True,):
+            dialect = Dialect(delimiter, quoted, _is_spaced(sample, delimiter))
+            widths = [len(row.fields) for row in _sample(dialect, sample) if row.filled]
+            if split := [width for width in widths if width > 1]:
+                share = max(Counter(split).values()) / len(widths)
+                best = max(best, share + (widths[0] > 1) if share >= 0.4 or widths[0] > 1 else 0)
+        return best
+
+    sample = data if len(data) <= 4 * SAMPLE_BYTES else data[: 4 * SAMPLE_BYTES] + b"\n"
+    if tabs and b"\t" in sample:
+        return "\t"
+    # A tie goes to the earlier: commas also turn up in text and numbers, and tabs hardly ever do.
+    scores = {delimiter: agreement(delimiter) for delimiter in "\t;,|"}
+    best = max(scores, key=scores.__getitem__)
+    if tabs and scores[best] < 2:
+        return "\t"
+    return best if scores[best] else ","
+
+
+def _is_spaced(data: bytes, delimiter: str) -> bool:
+    """Whether a space follows every delimiter of the first two lines."""
+    lines = re.sub(rb'"[^"]*"', b"x", data[:SAMPLE_BYTES]).split(b"\n", 2)[:2]
+    mark, text = delimiter.encode(), b"\n".join(lines)
+    return mark in lines[0] and mark not in b" \t" and text.count(mark) == text.count(mark + b" ")
+
+
+def _below_title(file: TextFile, top: Block, records: list[Record]) -> Record:
+    """The header: the first row as wide as the table, if what stands above it is clearly no row."""
+    rows = [record for record in records if record.filled]
+    rest = list(dropwhile(lambda row: row.fields[0].startswith("# "), rows))
+    if rest and _names_values(rest[0], rest[1:]):
+        rows = rest
+    widths = Counter(len(row.fields) for row in rows)
+    width = max(widths, key=lambda width: (widths[width], width))
+    full = [row for row in rows if len(row.fields) == width]
+    extent = Counter(map(_extent, full)).most_common(1)[0][0]
+    header = next(row for row in full if _extent(row) >= max(extent, min(width, 2)) or extent < 2)
+    above, below = rows[: rows.index(header)], rows[rows.index(header) + 1 :]
+    if not above or not below or _is_data(header, below):
+        return rows[0]
+    titles = [row for row in above if not row.fields[0].startswith("#")]
+    if any(row.filled >= header.filled for row in titles):
+        return rows[0]
+    set_apart = not records[records.index(header) - 1].filled
+    narrow = all(2 * row.filled <= width for row in titles)
+    padded = width > 2 and all(row.filled == 1 and len(row.fields) == width for row in titles)
+    if set_apart or padded or not titles or (narrow and _names_values(header, below)):
+        return header
+    if narrow and len(rows[0].fields) == width:
+        line = top.line_at(header.start)
+        raise ValueError(
+            f"{file.path}: the header may be line {top.line_at(rows[0].start)} or line {line}. "
+            f"Pass skip_rows=0 for the first, or skip_rows={line - 1} for the second."
+        )
+    return rows[0]
+
+
+def _is_data(first: Record, below: list[Record]) -> bool:
+    """Whether `first` has a number above numbers, or a label that its column goes on repeating."""
+    if _names_values(first, below):
+        return False
+    for cell, column in _columns(first, below):
+        if _VALUE.fullmatch(cell) and (not column or _are_values(column)):
+            return True
+        if cell in column and len({*column}) <= max(2, len(column) // 2):
+            return True
+    return False
+
+
+def _names_values(first: Record, below: list[Record]) -> bool:
+    """Whether `first` has a word above a column of numbers or dates."""
+    return any(
+        cell.lower() not in _NO_VALUE and not _VALUE.fullmatch(cell) and _are_values(column)
+        for cell, column in _columns(first, below)
+    )
+
+
+def _columns(first: Record, below: list[Record]) -> list[tuple[str, list[str]]]:
+    rows = [_stripped(row) for row in below if len(row.fields) == len(first.fields)]
+    return [
+        (cell, [row[number] for row in rows if row[number].lower() not in _NO_VALUE])
+        for number, cell in enumerate(_stripped(first))
+    ]
+
+
+def _are_values(cells: list[str]) -> bool:
+    return 2 * sum(bool(_VALUE.fullmatch(cell)) for cell in cells) > len(cells)
+
+
+def _stripped(record: Record) -> list[str]:
+    return [field.strip() for field in record.fields]
+
+
+def _extent(record: Record) -> int:
+    return max(number for number, field in enumerate(record.fields, 1) if field.strip())

@@ -1,0 +1,260 @@
+"""Arrow data as columns, left where it is: in memory, or in a mapped file."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from batchline.errors import warn
+from batchline.kernels import Array, Indices
+from batchline.sources.arrow_columns import Bits, Mappings, Nullable, Objects
+from batchline.sources.base import Source
+from batchline.sources.buffer import Buffer
+from batchline.sources.dense import Dense
+from batchline.sources.ragged import Ragged
+from batchline.sources.strings import Strings
+from batchline.sources.table import Table
+
+EXACT_IN_FLOAT = 2**53
+PADDING_KEY = b"batchline.padding"
+"""In a list field's metadata: its `pad_value` and `side`, as JSON."""
+
+_TEXT = (pa.string(), pa.large_string())
+_BINARY = (pa.binary(), pa.large_binary())
+
+
+def columns_of(data: Any) -> tuple[dict[str, Source], Indices | None]:
+    """The columns of a table, a frame or a Hugging Face dataset, and the rows that it selects."""
+    rows = None
+    if isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ())):
+        if data.format["type"] == "custom":
+            warn("This dataset's transform is not applied. Pass it as batch_transform= instead.")
+        if data._indices is not None:  # shuffle, filter and select leave `.data` as it was
+            rows = data._indices.column(0).to_numpy().astype(np.int64)
+        data = data.data.table
+    elif isinstance(data, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+        named = any(name is not None for name in data.index.names)
+        data = pa.Table.from_pandas(data, preserve_index=named)
+    elif not is_arrow(data):
+        raise TypeError(
+            "expected a pyarrow table, a pandas or Polars frame, or one split of a Hugging Face "
+            f"dataset, not {type(data).__name__}"
+        )
+    return table_columns(data if isinstance(data, pa.Table) else pa.table(data)), rows
+
+
+def is_arrow(data: Any) -> bool:
+    """Whether `columns_of` takes `data`."""
+    dataset = getattr(sys.modules.get("datasets"), "Dataset", ())
+    return hasattr(data, "__arrow_c_stream__") or isinstance(data, dataset)
+
+
+def table_columns(
+    table: Any, files: list[Array] | None = None, ragged: Mapping[str, Any] | None = None
+) -> dict[str, Source]:
+    """The columns of a pyarrow table.
+
+    Args:
+        table: Its chunks are used in place.
+        files: Mapped files that the chunks may lie in.
+        ragged: For some columns, options of `Ragged`.
+    """
+    for name, count in Counter(table.column_names).items():
+        if count > 1:
+            raise ValueError(f"{count} columns are named {name!r}. Rename all but one.")
+    mappings, ragged, columns = Mappings(files or ()), ragged or {}, {}
+    for field, data in zip(table.schema, table.columns, strict=True):
+        chunks = [chunk for chunk in data.chunks if len(chunk)] or [pa.nulls(0, field.type)]
+        columns[field.name] = _column(field, chunks, mappings, ragged.get(field.name, {}))
+    for name in ragged:
+        if not isinstance(columns.get(name), Ragged):
+            raise ValueError(f"ragged= names {name!r}, which is not a column of lists of numbers")
+    return columns
+
+
+def is_list(kind: Any) -> bool:
+    """Whether rows of this Arrow type are lists of varying length."""
+    return bool(types.is_list(kind) or types.is_large_list(kind))
+
+
+def _column(field: Any, chunks: list[Any], mappings: Mappings, options: Any) -> Source:
+    chunks = [_plain(chunk, bool(mappings)) for chunk in chunks]
+    kind = chunks[0].type
+    if kind in _TEXT or kind in _BINARY:
+        text = Buffer([mappings.view(chunk.buffers()[2]) for chunk in chunks])
+        offsets = [_offsets(chunk, mappings) for chunk in chunks]
+        return Strings(text, offsets, kind in _BINARY, _present(chunks, mappings))
+    if types.is_struct(kind) and 0 < kind.num_fields == len({child.name for child in kind}):
+        parts = zip(kind, zip(*(chunk.flatten() for chunk in chunks), strict=True), strict=True)
+        return Table({child.name: _column(child, [*data], mappings, {}) for child, data in parts})
+    column = (
+        _ragged(field, chunks, mappings, options) if is_list(kind) else _dense(chunks, mappings)
+    )
+    return Objects(chunks, mappings) if column is None else column
+
+
+def _plain(chunk: Any, mapped: bool) -> Any:
+    """`chunk` in a layout that the kernel reads, unless that would copy a mapped file's text."""
+    kind = chunk.type
+    if isinstance(kind, pa.BaseExtensionType):
+        shape = getattr(kind, "shape", None)  # Arrow's tensors, and Hugging Face's arrays
+        if getattr(kind, "permutation", None) not in (None, list(range(len(shape or ())))):
+            raise TypeError(f"the axes of {kind} are permuted. Store it in C order.")
+        chunk = chunk.storage
+        if shape and None not in shape and not chunk.null_count:
+            rows, values = len(chunk), chunk
+            while hasattr(values.type, "value_type"):
+                values = values.flatten()
+            for size in reversed(shape):
+                values = pa.FixedSizeListArray.from_arrays(values, size)
+            return values if len(values) == rows else chunk
+    elif types.is_dictionary(kind) and not (mapped and _dtype(kind.value_type) is None):
+        if types.is_string_view(kind.value_type):
+            chunk = chunk.cast(pa.dictionary(kind.index_type, pa.large_string()))
+        return chunk.dictionary_decode()
+    elif types.is_string_view(kind) and not mapped:
+        return chunk.cast(pa.large_string())
+    elif types.is_binary_view(kind) and not mapped:
+        return chunk.cast(pa.large_binary())
+    return chunk
+
+
+def _dense(chunks: list[Any], mappings: Mappings) -> Source | None:
+    present = _present(chunks, mappings)
+    if present is not None and not all(map(_fits_float, chunks)):
+        return None
+    values: Source
+    if types.is_boolean(chunks[0].type):
+        values = _bits(chunks, 1, mappings)
+    elif (buffer := _buffer(chunks, mappings)) is not None:
+        values = Dense(buffer)
+    else:
+        return None
+    return values if present is None else Nullable(values, present)
+
+
+def _ragged(field: Any, chunks: list[Any], mappings: Mappings, options: Any) -> Source | None:
+    offsets = [_offsets(chunk, mappings) for chunk in chunks]
+    steps = [chunk.values for chunk in chunks]
+    if any(chunk.null_count for chunk in chunks):  # a missing row may still span some values
+        steps = [chunk.flatten() for chunk in chunks]
+        lengths = [chunk.value_lengths().fill_null(0).to_numpy() for chunk in chunks]
+        offsets = [np.concatenate([[0], np.cumsum(part, dtype=np.int64)]) for part in lengths]
+    if types.is_null(steps[0].type) and not any(map(len, steps)):
+        steps = [part.cast(pa.int64()) for part in steps]
+    stored = json.loads((field.metadata or {}).get(PADDING_KEY, "{}"))
+    options = {key: stored[key] for key in ("pad_value", "side") if key in stored} | dict(options)
+    values = _buffer(steps, mappings, inner=True)
+    if values is None or values.dtype.kind in "mM":
+        return None
+    if (dtype := options.pop("dtype", None)) is not None:
+        if not np.can_cast(values.dtype, dtype):
+            raise ValueError(
+                f"column {field.name!r} holds {values.dtype}, which {np.dtype(dtype)} may not "
+                f"hold. Convert it with types={{{field.name!r}: list[numpy.{np.dtype(dtype)}]}}."
+            )
+        values = Buffer(values.chunks, dtype)
+    if missing := sum(chunk.null_count for chunk in chunks):
+        warn(f"Column {field.name!r} lacks a list in {missing:,} of its rows. They read as empty.")
+    return Ragged._from_chunks(values, offsets, **options)
+
+
+def _buffer(chunks: list[Any], mappings: Mappings, inner: bool = False) -> Buffer | None:
+    """The values of `chunks`, or None unless they are numbers or times, all of one shape.
+
+    Gaps in the outermost level are the caller's concern, unless that level is itself `inner`.
+    """
+    shape: list[int] = []
+    leaves = chunks
+    while is_list(leaves[0].type) or types.is_fixed_size_list(leaves[0].type):
+        if (width := _width(leaves, mappings)) is None:
+            return None
+        if (inner or shape) and any(leaf.null_count for leaf in leaves):
+            return None
+        shape.append(width)
+        leaves = [_items(leaf, width, mappings) for leaf in leaves]
+    kind = leaves[0].type
+    if (dtype := _dtype(kind)) is None:
+        return None
+    gaps = bool(inner or shape) and any(leaf.null_count for leaf in leaves)
+    if gaps and not all(map(_fits_float, leaves)):
+        return None
+    if gaps or types.is_boolean(kind):
+        dtype = np.dtype(np.float64) if gaps and dtype.kind in "biu" else dtype
+        arrays = [leaf.to_numpy(zero_copy_only=False).astype(dtype, copy=False) for leaf in leaves]
+    else:
+        held = dtype if kind.byte_width == dtype.itemsize else np.int32
+        arrays = [
+            mappings.view(leaf.buffers()[1], held)[leaf.offset : leaf.offset + len(leaf)]
+            for leaf in leaves
+        ]
+    pairs = zip(arrays, chunks, strict=True)
+    return Buffer([array.reshape(len(chunk), *shape) for array, chunk in pairs], dtype)
+
+
+def _width(chunks: list[Any], mappings: Mappings) -> int | None:
+    """The length that all these lists share, if they do."""
+    if types.is_fixed_size_list(chunks[0].type):
+        return int(chunks[0].type.list_size)
+    widths = set()
+    for chunk in filter(len, chunks):
+        lengths = np.diff(_offsets(chunk, mappings))
+        widths |= {int(lengths.min()), int(lengths.max())}
+    return widths.pop() if len(widths) == 1 else None
+
+
+def _items(chunk: Any, width: int, mappings: Mappings) -> Any:
+    """The items of lists of one `width`. A chunk's `values` ignore how it was sliced."""
+    first = _offsets(chunk, mappings)[0] if is_list(chunk.type) else chunk.offset * width
+    return chunk.values.slice(first, len(chunk) * width)
+
+
+def _offsets(chunk: Any, mappings: Mappings) -> Array:
+    if not len(chunk):
+        return np.zeros(1, np.int64)
+    wide = types.is_large_list(chunk.type) or chunk.type in (_TEXT[1], _BINARY[1])
+    offsets = mappings.view(chunk.buffers()[1], np.int64 if wide else np.int32)
+    return offsets[chunk.offset : chunk.offset + len(chunk) + 1]
+
+
+def _dtype(kind: Any) -> np.dtype[Any] | None:
+    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+        return np.dtype(kind.to_pandas_dtype())
+    if types.is_timestamp(kind):
+        return np.dtype(f"datetime64[{kind.unit}]")
+    if types.is_date(kind):
+        return np.dtype("datetime64[D]" if types.is_date32(kind) else "datetime64[ms]")
+    if types.is_duration(kind) or types.is_time(kind):
+        return np.dtype(f"timedelta64[{kind.unit}]")
+    return None
+
+
+def _fits_float(chunk: Any) -> bool:
+    """Whether float64, which has NaN for a gap, holds these values exactly."""
+    while types.is_fixed_size_list(chunk.type):
+        chunk = chunk.flatten()
+    if chunk.type not in (pa.int64(), pa.uint64()):
+        return True
+    import pyarrow.compute as pc
+
+    return all(abs(end or 0) <= EXACT_IN_FLOAT for end in pc.min_max(chunk).as_py().values())
+
+
+def _present(chunks: list[Any], mappings: Mappings) -> Bits | None:
+    return _bits(chunks, 0, mappings) if any(chunk.null_count for chunk in chunks) else None
+
+
+def _bits(chunks: list[Any], number: int, mappings: Mappings) -> Bits:
+    """Buffer `number` of each chunk, as booleans. Arrow leaves out one that is all true."""
+    packed = [
+        np.full((chunk.offset + len(chunk)) // 8 + 1, 255, np.uint8)
+        if (buffer := chunk.buffers()[number]) is None
+        else mappings.view(buffer)
+        for chunk in chunks
+    ]
+    return Bits(Buffer(packed), [chunk.offset for chunk in chunks], [*map(len, chunks)])

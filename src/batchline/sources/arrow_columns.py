@@ -1,0 +1,128 @@
+"""Columns for what Arrow stores and a NumPy array cannot: bits, gaps and nested values."""
+
+import bisect
+import operator
+import pickle
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchline.kernels import Array, Indices, checked_rows
+from batchline.sources.base import Column, Source, Work
+from batchline.sources.buffer import Buffer
+from batchline.sources.mapped import by_reference
+
+
+class Mappings:
+    """Files that `map_file` has mapped, and that Arrow buffers may point into."""
+
+    def __init__(self, files: Iterable[Array] = ()) -> None:
+        self._files = sorted(files, key=lambda file: file.ctypes.data)
+        self._starts = [file.ctypes.data for file in self._files]
+
+    def __bool__(self) -> bool:
+        return bool(self._files)
+
+    def view(self, buffer: Any, dtype: Any = np.uint8) -> Array:
+        """An Arrow buffer as an array. Within a mapped file, it can be pickled `by_reference`."""
+        dtype = np.dtype(dtype)
+        if buffer is None or not buffer.size:
+            return np.empty(0, dtype)
+        count = buffer.size // dtype.itemsize
+        if place := bisect.bisect_right(self._starts, buffer.address):
+            file, start = self._files[place - 1], buffer.address - self._starts[place - 1]
+            if start + buffer.size <= len(file):
+                return np.ndarray(count, dtype, file, start)
+        return np.frombuffer(buffer, dtype, count)
+
+
+class Bits(Column):
+    """Booleans, eight to a byte. Chunk `i` holds `lengths[i]` of them, from bit `offsets[i]`."""
+
+    def __init__(self, packed: Buffer, offsets: Sequence[int], lengths: Sequence[int]) -> None:
+        self._packed, self._ends = packed, np.cumsum(lengths)
+        sizes = np.array([len(chunk) for chunk in packed.chunks])
+        self._shifts = 8 * (np.cumsum(sizes) - sizes) + offsets - (self._ends - lengths)
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def take(self, indices: Indices) -> Any:
+        rows = checked_rows(indices, len(self))
+        bits = rows + self._shifts[self._ends.searchsorted(rows, "right")]
+        return (self._packed.store.take(bits >> 3) >> (bits & 7) & 1).astype(bool)
+
+    def _work(self) -> Work:
+        return Work.GATHER
+
+
+class Nullable(Column):
+    """Numbers or times with gaps, which batch as NaN or NaT. Integers and bools become float64."""
+
+    def __init__(self, values: Source, present: Column) -> None:
+        self.values, self.present = values, present
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, indices: Indices) -> Any:
+        batch = self.values.take(indices)
+        if batch.dtype.kind in "biu":
+            batch = batch.astype(np.float64)
+        batch[~self.present.take(indices)] = "NaT" if batch.dtype.kind in "mM" else np.nan
+        return batch
+
+    def _work(self) -> Work:
+        return Work.GATHER
+
+
+class Objects(Column):
+    """Arrow values of any type, batched as a list of Python values."""
+
+    def __init__(self, chunks: list[Any], mappings: Mappings | None = None) -> None:
+        self._chunks, self._mappings = chunks, mappings or Mappings()
+        self._starts = np.cumsum([0, *map(len, chunks)])
+        self._checked: set[int] = set()
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def take(self, indices: Indices) -> Any:
+        return [value for run in self.runs(indices) for value in run.to_pylist()]
+
+    def runs(self, indices: Any) -> list[Any]:
+        """These rows, as slices of chunks. Arrow's own `take` would first join all the chunks."""
+        rows = checked_rows(indices, len(self))
+        numbers = self._starts.searchsorted(rows, "right") - 1
+        for number in set(numbers.tolist()) - self._checked:
+            self._chunks[number].validate(full=True)  # Arrow trusts offsets; a file may be damaged
+            self._checked.add(number)
+        rows = rows - self._starts[numbers]
+        firsts = np.flatnonzero(
+            (np.diff(rows, prepend=-2) != 1) | (np.diff(numbers, prepend=0) != 0)
+        )
+        runs = np.column_stack([numbers[firsts], rows[firsts], np.diff(firsts, append=len(rows))])
+        slices = [self._chunks[number].slice(row, count) for number, row, count in runs.tolist()]
+        return slices or [self._chunks[0].slice(0, 0)]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.take(np.array([operator.index(index)]))[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(np.fromiter(self.tolist(), object, len(self)), dtype)
+
+    def _work(self) -> Work:
+        return Work.GATHER
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        buffers: list[pickle.PickleBuffer] = []
+        outline = pickle.dumps(self._chunks, 5, buffer_callback=buffers.append)
+        views = [self._mappings.view(pa.py_buffer(buffer)) for buffer in buffers]
+        return _objects_from, (outline, by_reference(views))
+
+
+def _objects_from(outline: bytes, views: list[Array]) -> Objects:
+    files = {id(view.base): view.base for view in views if isinstance(view.base, np.memmap)}
+    return Objects(pickle.loads(outline, buffers=views), Mappings(files.values()))

@@ -1,0 +1,271 @@
+import csv
+import gzip
+import io
+import json
+import re
+from datetime import date, datetime
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import batchline as bl
+from tests.files.helpers import plain, reader
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+CLEAN = 'city,rain,days\nKöln,1.5,3\n"Zürich, HB",-0.25,14\n"the ""Hague""",1234.5,0\n'
+EXPECTED = {
+    "city": ["Köln", "Zürich, HB", 'the "Hague"'],
+    "rain": [1.5, -0.25, 1234.5],
+    "days": [3, 14, 0],
+}
+FILLER = 30_000  # rows, which reach well past the part of a file that its layout is judged by
+
+
+def saved(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    return text.getvalue()
+
+
+ROWS = list(csv.reader(io.StringIO(CLEAN)))
+SEMICOLONS = saved(ROWS, delimiter=";")
+FORMS = {
+    "clean": CLEAN,
+    "bom": CLEAN.encode("utf-8-sig"),
+    **{name: CLEAN.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    "cp1252": CLEAN.encode("cp1252"),
+    "gzip": gzip.compress(CLEAN.encode("utf-16")),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.rstrip(),
+    "semicolons": SEMICOLONS,
+    "decimal commas": SEMICOLONS.replace(".", ","),
+    "thousands points": SEMICOLONS.replace(".", ",").replace("1234", "1.234"),
+    "thousands spaces": SEMICOLONS.replace(".", ",").replace("1234", "1\xa0234"),
+    "thousands commas": CLEAN.replace("1234.5", '"1,234.5"'),
+    "tabs": saved(ROWS, delimiter="\t"),
+    "tabs and decimal commas": saved(ROWS, delimiter="\t").replace(".", ","),
+    "bars": saved(ROWS, delimiter="|"),
+    "all quoted": saved(ROWS, quoting=csv.QUOTE_ALL),
+    "spaced": re.sub(r",(?! )", ", ", CLEAN),
+    "typographic minus": CLEAN.replace("-", "\u2212"),
+    "title": "Rain in 2024\n" + CLEAN,
+    "title set apart": "Rain, by city\n\n" + CLEAN,
+    "padded title": "Rain,,\n,,\n" + CLEAN,
+    "details": "Exported,today\nBy,script\nUnit,mm\n\n" + CLEAN,
+    "comments": "# made by a script, today, here\n" + CLEAN,
+    "sep line": "sep=;\n" + SEMICOLONS,
+    "empty rows": "\n" + CLEAN.replace("3\n", "3\n\n,,\n   \n") + ",,\n\n",
+    "trailing delimiters": CLEAN.replace("\n", ",\n"),
+    "spaces in the header": CLEAN.replace("rain", "rain "),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    return reader(tmp_path, "data.csv")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_way_of_saving_gives_the_same_table(read, form, blocks):
+    assert read(FORMS[form], "DATA.CSV") == EXPECTED
+
+
+def test_files_that_common_readers_get_wrong(shared):
+    for name, case in json.loads(shared("inputs/expected.json").read_text()).items():
+        if "columns" in case:
+            assert plain(bl.read(shared(f"inputs/{name}"))) == case["columns"], case["why"]
+        else:
+            with pytest.raises(ValueError, match=r".*".join(case["error_names"])):
+                bl.read(shared(f"inputs/{name}"))
+
+
+def test_csv_spectrum(shared):
+    paths = sorted(shared("data/csv_spectrum/csvs").iterdir())
+    assert len(paths) == 11
+    for path in paths:
+        expected = json.loads(shared(f"data/csv_spectrum/json/{path.stem}.json").read_text())
+        assert list(bl.read(path, types=str)) == expected, path.name
+
+
+def test_olid(shared):
+    """Every tweet that holds a quote is enclosed in quotes, with its own doubled."""
+    for path in shared("data/olid").glob("*.tsv"):
+        _, *rows = (line.split("\t") for line in path.read_text().rstrip("\n").split("\n"))
+        raw = [row[1] for row in rows]
+        assert all(re.fullmatch(r'[^"]*|"([^"]*"")+[^"]*"', tweet) for tweet in raw)
+        tweets = [tweet[1:-1].replace('""', '"') if '"' in tweet else tweet for tweet in raw]
+        assert bl.read(path)["tweet"].tolist() == tweets
+        assert bl.read(path, quoted=False)["tweet"].tolist() == raw
+
+
+@settings(max_examples=60)
+@given(
+    rows=st.lists(st.tuples(st.text('ab ,;\t"\n\ré\u2028'), st.integers(-9, 2**62)), min_size=1),
+    delimiter=st.sampled_from(",;\t"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    size=st.sampled_from([5, 1 << 20]),
+)
+def test_what_the_csv_module_writes_reads_back(tmp_path_factory, rows, delimiter, quoting, size):
+    read = reader(tmp_path_factory.mktemp("csv"), "data.csv")
+    text = saved([("text", "n"), *rows], delimiter=delimiter, quoting=quoting)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("batchline.files.text.BLOCK_BYTES", size)
+        patch.setattr("batchline.files.delimited.SAMPLE_BYTES", size)
+        assert list(zip(*read(text, quoted=True).values(), strict=True)) == rows
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["NA", "null", "None"],
+        ["nan", "Infinity"],
+        ["007", "8"],
+        ["-01", "2"],
+        ["00.5", "1.5"],
+        ["+4930123456", "+4940654321"],
+        ["12345678901234567890", "1"],
+        ["9007199254740993", "0.5"],
+        ["1e999", "1"],
+        [" padded ", ""],
+        ["01/02/2024", "03/04/2024"],
+        ["2024-02-30", "2024-02-01"],
+        ["2024-01-02T00:00:00Z", "2024-01-02T00:00:00"],
+        ["1,2,3", "4,5"],
+    ],
+)
+def test_text_stays_text(read, cells):
+    assert read(saved([("x", "n"), *((cell, 1) for cell in cells)]))["x"] == cells
+
+
+@pytest.mark.parametrize(
+    ("cells", "values", "dtype"),
+    [
+        (["0", " -7 ", "+1", str(2**63 - 1)], [0, -7, 1, 2**63 - 1], "int64"),
+        (["1", ".5", "1E3", "-inf", "NaN"], [1, 0.5, 1000, -np.inf, None], "float64"),
+        (["1", "", " "], [1, None, None], "float64"),
+        (["TRUE", "false"], [True, False], "bool"),
+        (["2024-01-02", ""], [date(2024, 1, 2), None], "datetime64[D]"),
+        (
+            ["2024-01-02", "2024-01-02 03:04"],
+            [datetime(2024, 1, 2), datetime(2024, 1, 2, 3, 4)],
+            "datetime64[us]",
+        ),
+        (["2024-01-02T03:00:00+02:00"], [datetime(2024, 1, 2, 1)], "datetime64[us]"),
+    ],
+)
+def test_types_are_inferred(read, tmp_path, cells, values, dtype):
+    assert read(saved([("x", "n"), *((cell, 1) for cell in cells)]))["x"] == values
+    assert bl.read(tmp_path / "data.csv").take([0])["x"].dtype == dtype
+
+
+def test_a_large_id_beside_a_gap_stays_exact(read):
+    assert read(f"id,n\n{2**60 + 1},1\n,2\n")["id"] == [2**60 + 1, None]
+
+
+@pytest.mark.parametrize(
+    ("early", "late", "expected"),
+    [("1", "2.5", [1.0, 2.5]), ("", "2", [None, 2]), ("1.500", "2,5", [1500.0, 2.5])],
+)
+def test_a_type_may_change_late(read, monkeypatch, early, late, expected):
+    monkeypatch.setattr("batchline.files.text.BLOCK_BYTES", 1 << 14)
+    column = read("x;n\n" + f"{early};1\n" * FILLER + f"{late};1\n")["x"]
+    assert column == [expected[0]] * FILLER + [expected[1]]
+
+
+@pytest.mark.parametrize("late", ["n/a", "007", "0x1F"])
+def test_a_late_word_turns_numbers_back_into_their_text(read, monkeypatch, late):
+    monkeypatch.setattr("batchline.files.text.BLOCK_BYTES", 1 << 14)
+    text = "x,n\n" + "1.50,1\n" * FILLER + f"{late},1\n"
+    with pytest.warns(UserWarning, match=f"line {FILLER + 2}: .*'{late}'.*missing="):
+        assert read(text)["x"] == ["1.50"] * FILLER + [late]
+    assert read(text, missing=[late])["x"][-2:] == [1.5, None]
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "options", "expected"),
+    [
+        ("101,OFF\n102,NOT\n", "line 1.*names=", {"names": ["x", "y"]}, [101, 102]),
+        ("hi,pos\nho,neg\nha,pos\n", "names=", {"names": ["x", "y"]}, ["hi", "ho", "ha"]),
+        ("NA,3\n1,2\n", "names=", {"names": ["x", "y"], "missing": "NA"}, [None, 1]),
+        ("x,2019\na,5\n", "header=True", {"header": True}, ["a"]),
+        ("x,x\n1,2\n", "named 'x'.*names=", {"names": ["x", "y"], "header": True}, [1]),
+        ("Title,\nx,y\na,b\n", "skip_rows=1", {"skip_rows": 1}, ["a"]),
+        ("Title\nx,y\na,b\n", "line 2.*skip_rows=", {"skip_rows": 1}, ["a"]),
+        ("x;y\n1,234;a\n", "line 2: '1,234'.*decimal=", {"decimal": ","}, [1.234]),
+        ("x;y\n1.234;a\n", "line 2: '1.234'.*decimal=", {"decimal": ","}, [1234]),
+        ('x,y\n"1,234",a\n', "decimal=", {"decimal": "."}, [1234]),
+        ("x\ty\n8,20\ta\n", "types=", {"types": {"x": str}}, ["8,20"]),
+        ('x\ty\n"hi"\t1\n', "line 2.*quoted=", {"quoted": False}, ['"hi"']),
+        ('x\ty\n"a\t1\nb"\t2\n', "line 2.*quoted=", {"quoted": False}, ['"a', 'b"']),
+        ('x\ty\n"a ""b"""\t1\n5" c\t2\n', "line 3.*quoted=", {"quoted": True}, ['a "b"', '5" c']),
+        ('x,y\n"a,1\nb 5" c,2\n', "line 2.*quoted=False", {"quoted": False}, ['"a', 'b 5" c']),
+    ],
+)
+def test_an_ambiguous_file_names_the_option_that_settles_it(read, text, message, options, expected):
+    with pytest.raises(ValueError, match=f"data.csv.*{message}"):
+        read(text)
+    assert read(text, **options)["x"] == expected
+
+
+def test_other_columns_settle_the_decimal_mark(read):
+    assert read("x;y\n1.234;0,5\n") == {"x": [1234], "y": [0.5]}
+    assert read("x;y\n1,234;0,5\n") == {"x": [1.234], "y": [0.5]}
+    assert read("x;y\n1,234;0.5\n") == {"x": [1234], "y": [0.5]}
+    assert read("x,y\n1.234,a\n")["x"] == [1.234]
+
+
+def test_tsv_keeps_stray_quotes_and_undoes_a_spreadsheets(read, blocks):
+    texts = ['"opens', "plain", 'a 5" screen', '"both"']
+    assert read("x\tn\n" + "".join(f"{text}\t1\n" for text in texts), "a.tsv")["x"] == texts
+    for texts in (['say "hi"', "b"], ["two\nlines", "b"], ["a\tb", "c"], ["a, b", "c"]):
+        rows = [("x", "n"), *((text, 1) for text in texts)]
+        assert (
+            read(saved(rows, dialect="excel-tab").replace("a, b", '"a, b"'), "a.tsv")["x"] == texts
+        )
+
+
+def test_odd_but_sound_layouts(read):
+    assert read('x,y\n5" screen,"a,b"\n') == {"x": ['5" screen'], "y": ["a,b"]}
+    assert read(",x\n0,a\n1,b\n") == {"column_1": [0, 1], "x": ["a", "b"]}
+    assert read("x,y\n") == {"x": [], "y": []}
+    assert read('x\n1\n""\n\n3\n') == {"x": [1, None, 3]}
+    assert read('x\na;b\n"c,d"\n') == {"x": ["a;b", "c,d"]}
+    assert read("x\na, b\nc, d\n", "a.tsv") == {"x": ["a, b", "c, d"]}
+    assert read("x,y\n1,2\n", names=["x", "y"]) == {"x": [1], "y": [2]}
+    assert read("x:y\n1:2\n", delimiter=":", columns=["y"]) == {"y": [2]}
+
+
+@pytest.mark.parametrize("before", [0, FILLER])
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("a\nb,1\n", "has 1 field,"),
+        ("a,1,2\nb,1\n", "has 3 fields"),
+        ("a", "has 1 field,"),
+        ('a,"cut', "not close"),
+    ],
+)
+def test_a_bad_row_gives_its_line(read, monkeypatch, before, row, message):
+    monkeypatch.setattr("batchline.files.text.BLOCK_BYTES", 1 << 14)
+    with pytest.raises(ValueError, match=f"data.csv, line {before + 5}: .*{message}"):
+        read('x,y\n"two\nlines",1\n\n' + "a,1\n" * before + row)
+
+
+def test_a_quoted_tsv_that_is_cut_short_is_refused(read):
+    with pytest.raises(ValueError, match=r"line 3.*not close"):
+        read('n\tx\n1\t"a ""b"""\n2\t"cut', "a.tsv")
+
+
+def test_limits(read, monkeypatch):
+    assert len(read("x,n\n" + "a" * (5 << 20) + ",1\n")["x"][0]) == 5 << 20
+    with pytest.raises(ValueError, match="line 1: over the limit of 100,000 columns"):
+        read("a," * 100_000 + "a\n")
+    monkeypatch.setattr("batchline.files.text.BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr("batchline.files.text.MAX_ROW_BYTES", 1 << 20)
+    for row in ("a" * (2 << 20), '"' + "a,1\n" * (1 << 19)):
+        with pytest.raises(ValueError, match=r"line 3: .*limit of 1 MiB"):
+            read("x,n\na,1\n" + row)

@@ -1,0 +1,164 @@
+import os
+import pickle
+import signal
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import torch
+
+import batchline as bl
+from tests.files.helpers import plain
+from tests.helpers import assert_same, run_python
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "table.arrow"
+
+
+def mixed(size=200):
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(0, 6, size)
+    return bl.Table(
+        {
+            "ids": bl.Ragged([range(n) for n in lengths], dtype="int32", pad_value=-1, side="left"),
+            "frames": bl.Ragged(
+                [rng.random((n, 2), np.float32) for n in lengths], pad_value=np.nan
+            ),
+            "image": rng.integers(0, 256, (size, 2, 3), np.uint8),
+            "half": rng.random(size).astype(np.float16),
+            "flag": rng.random(size) < 0.5,
+            "text": [None if n < 20 else "é" * n for n in range(size)],
+            "at": np.arange(size).astype("datetime64[s]"),
+            "meta": {"n": np.arange(size), "raw": [bytes([n % 256]) for n in range(size)]},
+        }
+    )
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(None, None, -3), slice(0)])
+def test_tables_and_views_come_back_as_they_were(path, monkeypatch, rows):
+    monkeypatch.setattr("batchline.files.saving.BATCH_BYTES", 2000)
+    table = mixed().select(rows)
+    bl.write(table, path)
+    everything = np.arange(len(table))
+    assert_same(bl.read(path).take(everything), table.take(everything))
+    assert pa.ipc.open_file(path).num_record_batches > 1 or not len(table)
+
+
+def test_arrow_types_survive_a_round_trip(path):
+    data = pa.table(
+        {
+            "gaps": pa.array([1, None], pa.int8()),
+            "big": [2**60 + 1, None],
+            "pair": pa.array([None, [1, 2]], pa.list_(pa.float32(), 2)),
+            "words": pa.array([["a"], None], pa.large_list(pa.large_string())),
+            "price": [Decimal("1.10"), None],
+            "nothing": [None, None],
+        }
+    )
+    bl.write(bl.Table.from_arrow(data), path)
+    assert pa.ipc.open_file(path).read_all().equals(data)
+
+
+def test_tensors_and_other_sources_are_stored_as_their_rows(path):
+    series = np.arange(5.0)
+    ragged = bl.Ragged([torch.ones(n) for n in (1, 2, 3)], max_length=2)
+    bl.write({"t": torch.arange(3), "r": ragged, "w": bl.Windows(series, 3)}, path)
+    windows = [[0, 1, 2], [1, 2, 3], [2, 3, 4]]
+    assert plain(bl.read(path)) == {"t": [0, 1, 2], "r": [[1], [1, 1], [1, 1]], "w": windows}
+
+
+def test_what_we_save_opens_elsewhere(path, tmp_path):
+    import datasets
+
+    table = mixed(30).drop("frames")
+    bl.write(table, path)
+    expected = plain(table)
+    assert pa.ipc.open_file(path).read_all().to_pydict() == expected
+    assert pl.read_ipc(path).to_dict(as_series=False) == expected
+    assert [row.tolist() for row in pd.read_feather(path)["ids"]] == expected["ids"]
+    assert datasets.Dataset(pa.ipc.open_file(pa.memory_map(str(path))).read_all())[:] == expected
+
+
+def test_parts_are_written_as_they_come(path, monkeypatch):
+    monkeypatch.setattr("batchline.files.saving.BATCH_BYTES", 1 << 16)
+    held = []
+
+    def parts():
+        for number in range(100):
+            held.append(pa.total_allocated_bytes())
+            yield {"text": [f"{number:1000}"] * 50}
+        yield pd.DataFrame({"text": ["last"]})
+
+    bl.write(parts(), path)
+    assert bl.read(path)["text"].tolist()[-2:] == [f"{99:1000}", "last"]
+    assert max(held) - held[0] < 500_000 < os.path.getsize(path) / 10
+
+
+def test_onto_the_file_being_read(path):
+    bl.write({"n": np.arange(10_000)}, path)
+    path.chmod(0o640)
+    link = path.with_name("link.arrow")
+    link.symlink_to(path)
+    old = bl.read(path)
+    bl.write(old.select(slice(None, None, -2)), link)
+    assert bl.read(path)["n"].tolist() == list(range(9_999, 0, -2))
+    assert old["n"].tolist() == pickle.loads(pickle.dumps(old))["n"].tolist() == list(range(10_000))
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize(
+    ("setup", "ending", "status"),
+    [
+        ("", "os.kill(os.getpid(), signal.SIGKILL)", -signal.SIGKILL),
+        ("resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))", "", 1),
+    ],
+    ids=["killed", "out of space"],
+)
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, setup, ending, status):
+    bl.write({"n": [1]}, path)
+    code = f"""
+        import os, resource, signal, numpy as np, batchline as bl
+        def parts():
+            yield {{"n": np.arange(5_000_000)}}
+            {ending}
+        {setup}
+        bl.write(parts(), {str(path)!r})
+    """
+    result = run_python(code=code, check=False)
+    assert result.returncode == status
+    assert status < 0 or "is as it was" in result.stderr
+    assert os.listdir(path.parent) == [path.name] and plain(bl.read(path)) == {"n": [1]}
+
+
+@pytest.mark.parametrize("unnamed_files", [True, False])
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ([{"n": [1]}, {"m": [1]}], r"from row 1 has the columns \['m'\]"),
+        ([{"n": [1]}, {"n": [0.5]}], "'n' is double from row 1"),
+        ([{"n": [1]}, {"n": ["1"]}], "same dtype"),
+        ([{"n": np.ones(1, np.float32)}, {"n": [0.1]}], "values would change"),
+        ([], "nothing to write"),
+        (bl.Table(([1], [2])), "need names"),
+        (bl.Ragged([[1]]), "takes a Table"),
+        ({"z": np.array([1j])}, "column 'z'"),
+    ],
+)
+def test_what_cannot_be_stored_is_refused(path, monkeypatch, unnamed_files, data, message):
+    if not unnamed_files:
+        monkeypatch.delattr("os.O_TMPFILE")
+    bl.write({"n": [7]}, path)
+    with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
+        bl.write(data, path)
+    assert os.listdir(path.parent) == [path.name] and plain(bl.read(path)) == {"n": [7]}
+
+
+def test_mistaken_paths(tmp_path):
+    for name, message in (("a.csv", "end .* in .arrow"), ("no/a.arrow", "folder"), ("", "folder")):
+        with pytest.raises((OSError, ValueError), match=message):
+            bl.write({"n": [1]}, tmp_path / name)

@@ -67,6 +67,23 @@ def test_errors_agree(library):
     assert issubclass(library.ComposeNotAligned, ValueError)
 
 
+def test_feed_agrees_with_data_feeder():
+    fields = {"image": ("float32", [-1, 2, 2]), "label": ("int64", [-1, 1])}
+    batches = paddle.batch(lambda: ((np.arange(4.0) * n, n) for n in range(5)), 2)
+    paddle.enable_static()
+    try:
+        with paddle.static.program_guard(paddle.static.Program()):
+            inputs = [paddle.static.data(name, shape, to) for name, (to, shape) in fields.items()]
+            feeder = paddle.base.DataFeeder(inputs, paddle.CPUPlace())
+            expected = [feeder.feed(samples) for samples in batches()]
+    finally:
+        paddle.disable_static()
+    for ours, theirs in zip(readers.feed(batches, fields)(), expected, strict=True):
+        assert list(ours) == list(theirs)
+        for name in fields:
+            np.testing.assert_array_equal(ours[name], np.array(theirs[name]), strict=True)
+
+
 def points():
     generator = np.random.default_rng(0)
     for x in generator.normal(size=(200, 3)).astype(np.float32):

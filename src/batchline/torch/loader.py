@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, tee
 from time import perf_counter
@@ -15,7 +15,7 @@ from batchline.engine.crew import Crew
 from batchline.engine.feeds import Feed
 from batchline.engine.fetch import Flavour
 from batchline.engine.loader import Loader
-from batchline.engine.plans import Epoch, Task, key_list
+from batchline.engine.plans import Epoch, Shard, Task, key_list
 from batchline.engine.streams import is_stream, open_stream
 from batchline.errors import warn
 from batchline.seeding import derive_key, preserved_globals
@@ -24,7 +24,13 @@ from batchline.sources.wrapped import torch_class
 from batchline.torch.device import delivering
 from batchline.torch.draws import draw_seed, start_tasks
 from batchline.torch.flavour import Tensors, collate
-from batchline.torch.relay import Relay, relay_for
+from batchline.torch.relay import (
+    install_relay,
+    is_recorder,
+    recognise,
+    record_own_share,
+    shards_itself,
+)
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -87,12 +93,16 @@ class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
         vectorize: bool = True,
         device: torch.device | str | int | None = None,
     ) -> None:
-        if isinstance(sampler, Relay) and sampler.data_source is dataset:  # a trainer's rebuild
-            ordering = sampler.ordering
-            shuffle, sampler = (
-                ordering.shuffle,
-                None if ordering.whole_batches else ordering.sampler,
-            )
+        if rebuild := recognise(dataset, seed, sampler, batch_sampler):
+            first, shard = rebuild.relay.ordering, shard or rebuild.shard or False
+            if first.whole_batches:
+                sampler, batch_sampler, batch_size = None, first.sampler, 1
+            else:
+                shuffle, sampler = first.shuffle, first.sampler
+        elif is_recorder(batch_sampler) and is_stream(dataset):  # not known to Lightning as one
+            batch_size, batch_sampler = batch_sampler.batch_size, None  # type: ignore[union-attr]
+        elif is_recorder(batch_sampler) and seed is not None:
+            record_own_share(batch_sampler, dataset, seed, shard)
         if is_stream(dataset) and not isinstance(dataset, stock.IterableDataset):
             if shuffle:
                 raise ValueError("a stream has no indices to shuffle: pass shuffle_buffer= instead")
@@ -100,7 +110,7 @@ class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
         if (
             collate_fn is None
             and (batch_size is not None or batch_sampler is not None)
-            and _is_ours(dataset)
+            and is_ours(dataset)
         ):
             collate_fn = collate  # so that a stock loader built from this one still pads
         drops_a_step = bool(shard) and batch_sampler is not None and drop_last
@@ -130,21 +140,19 @@ class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
         self.shuffle_buffer, self.vectorize, self.device = shuffle_buffer, vectorize, device
         if seed is not None and generator is not None:
             raise ValueError("seed= and generator= would both decide the order: give only one")
-        if shard and any(
-            map(_shards_itself, (sampler, batch_sampler, getattr(batch_sampler, "sampler", None)))
-        ):
+        if shard and (shards_itself(sampler) or shards_itself(batch_sampler)):
             raise ValueError("shard= and a DistributedSampler would shard twice: give only one")
         if device is not None:
             torch.device(device)  # refuses a misspelt one now
-        self._set_up(bool(shuffle), sampler, batch_sampler)
+        self._set_up(
+            bool(shuffle), None if _is_in_order(sampler, dataset) else sampler, batch_sampler
+        )
         if drops_a_step:
             vars(self)["drop_last"] = True  # torch freezes these attributes
+        if rebuild:  # the loader that the user holds goes on telling where the run stands
+            self._progress, self._report = rebuild.relay.progress, rebuild.relay.report
         if self.seed is not None:
-            relay = vars(self)["sampler"] = relay_for(
-                self._ordering, self._progress, self.seed, bool(shard)
-            )
-            if batch_sampler is None and self.batch_sampler is not None:
-                self.batch_sampler.sampler = relay  # type: ignore[union-attr]
+            install_relay(self)
 
     def __len__(self) -> int:
         return stock.DataLoader.__len__(self) if self.seed is None else super().__len__()
@@ -244,6 +252,22 @@ class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
 
     state_dict.__doc__ = Loader.state_dict.__doc__
 
+    def _load_state(self, state: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+        if self.seed is None and isinstance(state, Mapping):
+            # Only the epoch's number is restored, and that suits any data. Lightning loads states
+            # unasked, also into a run that goes on with another dataset or on more devices.
+            identity = {**state, "seed": None}
+        super()._load_state(state, identity)
+
+    def _my_shard(self) -> Shard:
+        return Shard() if is_recorder(self.batch_sampler) else super()._my_shard()
+
+    def _check_source(self) -> None:
+        # Lightning's `predict` passes on the batches that the first loader was checked for,
+        # unless it has sharded them.
+        if not is_recorder(self.batch_sampler) or shards_itself(self.batch_sampler):
+            super()._check_source()
+
     def _is_plain(self) -> bool:
         """Whether none of the added options asks for anything."""
         added = (
@@ -301,13 +325,13 @@ class _Stream(stock.IterableDataset[Any]):
             self.stream.set_epoch(epoch)
 
 
-def _is_ours(dataset: Any) -> bool:
+def is_ours(dataset: Any) -> bool:
     return (
-        _is_ours(dataset.dataset)
+        is_ours(dataset.dataset)
         if torch_class(dataset) == "Subset"
         else isinstance(dataset, Source)
     )
 
 
-def _shards_itself(sampler: object) -> bool:
-    return isinstance(sampler, stock.DistributedSampler) and not isinstance(sampler, Relay)
+def _is_in_order(sampler: object, dataset: Any) -> bool:
+    return type(sampler) is stock.SequentialSampler and sampler.data_source is dataset

@@ -1,0 +1,159 @@
+"""The Hugging Face `Trainer`, with batchline's loader."""
+
+import sys
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from batchline.engine.streams import is_stream
+from batchline.structure import Padded
+from batchline.torch.accelerate import prepare
+from batchline.torch.flavour import collate
+from batchline.torch.loader import DataLoader, is_ours
+
+__all__ = ["Trainer"]
+
+_IGNORED_LABEL = -100
+_ORDERS = {"shuffle", "sampler", "batch_sampler"}
+
+
+class Trainer(transformers.Trainer):
+    """`transformers.Trainer`, whose batches batchline makes, also after a resume.
+
+    Training is seeded by `data_seed`, else `seed`, so a resumed run seeks to its step and gets the
+    batches and augmentations of an unbroken one. The order is not the stock Trainer's. Evaluation
+    and prediction keep the dataset's order.
+
+    A batchline source needs no `data_collator`. Its batch, a dict, is gathered in one call and
+    passed to the model: padded columns as their values, with an `attention_mask` and with -100 in
+    the labels' padding, and `label` as `labels`.
+
+    Args:
+        loader_options: Arguments for the training `DataLoader`, such as `batch_sampler`,
+            `batch_transform` or `on_error`. They overrule the `TrainingArguments`.
+        eval_loader_options: The same, for evaluation and prediction.
+    """
+
+    def __init__(
+        self,
+        *arguments: Any,
+        loader_options: Mapping[str, Any] | None = None,
+        eval_loader_options: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self.loader_options = dict(loader_options or {})
+        self.eval_loader_options = dict(eval_loader_options or {})
+        if self.loader_options.get("seed", 0) is None:
+            raise ValueError("loader_options cannot have seed=None: resuming needs a seed")
+        super().__init__(*arguments, **options)
+
+    def _get_dataloader(
+        self,
+        dataset: Any,
+        description: str,
+        batch_size: int,
+        sampler_fn: Callable[[Any], Any] | None = None,
+        is_training: bool = False,
+        dataloader_key: str | None = None,
+    ) -> Any:
+        args, given = self.args, self.loader_options if is_training else self.eval_loader_options
+        options: dict[str, Any] = {
+            "num_workers": args.dataloader_num_workers,
+            "pin_memory": args.dataloader_pin_memory,
+            "persistent_workers": args.dataloader_persistent_workers,
+            "multiprocessing_context": args.dataloader_multiprocessing_context,
+            "prefetch_factor": args.dataloader_prefetch_factor,
+        }
+        if is_training:
+            options["seed"] = args.seed if args.data_seed is None else args.data_seed
+        if isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ())):
+            dataset = self._remove_unused_columns(dataset, description)
+            options["collate_fn"] = self.data_collator
+        elif is_ours(dataset) and self.data_collator in (
+            transformers.default_data_collator,
+            collate,
+        ):
+            self._set_signature_columns_if_needed()  # type: ignore[no-untyped-call]
+            wanted = self._signature_columns if args.remove_unused_columns else None
+            given = {**given, "batch_transform": _ModelInputs(given.get("batch_transform"), wanted)}
+        else:
+            collator = self._get_collator_with_removed_columns(self.data_collator, description)
+            options["collate_fn"] = collator
+        if sampler_fn and not is_stream(dataset) and not _ORDERS & given.keys():
+            options |= _order_options(sampler_fn(dataset))
+        if "batch_sampler" not in options and "batch_sampler" not in given:
+            options |= {"batch_size": batch_size, "drop_last": args.dataloader_drop_last}
+        loader = prepare(self.accelerator, DataLoader(dataset, **options | given))
+        if dataloader_key is not None and args.dataloader_persistent_workers:
+            vars(self).setdefault("_eval_dataloaders", {})[dataloader_key] = loader
+        return loader
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """`dataloader` itself, moved past the first `num_batches` of the checkpoint's epoch."""
+        loader = getattr(dataloader, "base_dataloader", None)
+        if not isinstance(loader, DataLoader) or loader.seed is None:  # a subclass's own
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        _, updates_per_epoch, *_ = self.set_initial_training_values(self.args, dataloader)
+        step = (loader.batch_size or 1) * loader._my_shard().world_size
+        loader._progress.load(self.state.global_step // updates_per_epoch, num_batches * step)
+        return dataloader
+
+
+def _order_options(sampler: Any) -> dict[str, Any]:
+    """The loader's arguments for the sampler that the `TrainingArguments` ask for."""
+    if type(sampler) is torch.utils.data.RandomSampler and not sampler.replacement:
+        if len(sampler) == len(sampler.data_source):
+            return {"shuffle": True}
+    elif isinstance(sampler, transformers.trainer_pt_utils.BatchRebalanceSampler):
+        return {"batch_sampler": sampler, "shard": (0, 1)}  # it gives each rank its own batches
+    return {"sampler": sampler}
+
+
+@dataclass
+class _ModelInputs:
+    """Turns a source's batch into a model's keyword arguments, after the user's own transform."""
+
+    transform: Callable[[Any], Any] | None
+    wanted: Collection[str] | None
+
+    def __call__(self, batch: Any) -> dict[str, Any]:
+        if self.transform is not None:
+            batch = self.transform(batch)
+        if not isinstance(batch, Mapping):
+            raise TypeError(
+                f"the Trainer needs a dict of the model's arguments, not a {type(batch).__name__}. "
+                "Name the columns, as in Table({'input_ids': ...}), or pass a batch_transform that "
+                "returns a dict in loader_options and eval_loader_options."
+            )
+        inputs, mask = {}, None
+        for name, column in batch.items():
+            if isinstance(column, list) or not self._wants(name):  # a list holds strings
+                continue
+            if name in ("label", "label_ids", "labels"):
+                inputs["labels"] = _labels(column)
+            elif not isinstance(column, Padded):
+                inputs[name] = column
+            elif name.endswith("attention_mask"):
+                inputs[name] = column.values.masked_fill(column.padding_mask, 0)
+            else:
+                inputs[name] = column.values
+                if mask is None or name == "input_ids":
+                    mask = column.mask
+        if mask is not None and self._wants("attention_mask"):
+            inputs.setdefault("attention_mask", mask.long())
+        return inputs
+
+    def _wants(self, name: str) -> bool:
+        return self.wanted is None or name in self.wanted
+
+
+def _labels(column: Any) -> torch.Tensor:
+    values: torch.Tensor = column.values if isinstance(column, Padded) else column
+    values = values.float() if values.is_floating_point() else values.long()
+    if not isinstance(column, Padded):
+        return values
+    padding = column.padding_mask.view(*column.mask.shape, *[1] * (values.ndim - 2))
+    return values.masked_fill(padding, _IGNORED_LABEL)

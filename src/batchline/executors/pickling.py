@@ -23,18 +23,18 @@ def dumps(
     if by_value:
         import cloudpickle
 
-        extended = {**cloudpickle.Pickler.dispatch_table, **_reducers(loaded_torch())}
+        extended = {**cloudpickle.Pickler.dispatch_table, **reducers(loaded_torch())}
         kind = type("Pickler", (cloudpickle.Pickler,), {"dispatch_table": extended})
         pickler = kind(file, 5, buffer_callback=buffer_callback)
     else:
         pickler = pickle.Pickler(file, 5, buffer_callback=buffer_callback)
-        pickler.dispatch_table = {**copyreg.dispatch_table, **_reducers(loaded_torch())}
+        pickler.dispatch_table = {**copyreg.dispatch_table, **reducers(loaded_torch())}
     pickler.dump(value)
     return file.getvalue()
 
 
 @cache
-def _reducers(torch: Any) -> dict[type, Callable[[Any], Any]]:
+def reducers(torch: Any) -> dict[type, Callable[[Any], Any]]:
     return {np.ndarray: _reduce_array, **({torch.Tensor: _reduce_tensor} if torch else {})}
 
 

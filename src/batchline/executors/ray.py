@@ -1,0 +1,325 @@
+"""Workers as actors on the user's Ray cluster.
+
+Most of Ray's functions start a cluster if there is none, so they are called only after `_session`
+has shown that the one the actors were started on is still there.
+"""
+
+import io
+import os
+import pickle
+import socket
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections import ChainMap, deque
+from collections.abc import Callable, Hashable, Mapping
+from concurrent import futures
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from batchline.errors import warn
+from batchline.executors.base import Executor, Failure, Job, Lost, Outcome, Seat, raising, started
+from batchline.executors.pickling import reducers
+from batchline.kernels import Array
+from batchline.tensors import loaded_torch
+
+_PLACEMENT_S = 15.0  # an actor that has not started by then is taken to be waiting for room
+_CHECK_EVERY_S = 0.5
+_STACK_WAIT_S = 5.0
+_OUT_OF_BAND_BYTES = 32 << 10  # smaller arrays are quicker inside the pickle
+
+_Parcel: TypeAlias = tuple[bytes, list[Array]]
+"""A pickle, and the memory of its large arrays, which Ray carries without pickling it again."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RayExecutor:
+    """Runs a loader's workers as actors on the Ray cluster that this program is connected to.
+
+    Pass it as `executor=`; `num_workers` is the number of actors. It only describes them, so it can
+    be pickled, and shared between loaders. Each option is Ray's actor option of the same name, and
+    applies to each actor.
+
+    Examples:
+        >>> RayExecutor(num_cpus=2, scheduling_strategy="SPREAD")
+        RayExecutor(num_cpus=2, scheduling_strategy='SPREAD')
+
+    It never starts Ray: call `ray.init()` before iterating. Every node needs batchline, and any
+    file that the dataset reads, at the same path. Actors take seconds to start, so keep them with
+    `persistent_workers=True`.
+    """
+
+    num_cpus: float = 1
+    num_gpus: float | None = None
+    memory: int | None = None
+    resources: Mapping[str, float] | None = None
+    label_selector: Mapping[str, str] | None = None
+    scheduling_strategy: Any = None
+    runtime_env: Mapping[str, Any] | None = None
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self._options().items())
+        return f"RayExecutor({options})"
+
+    def _options(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def _start(self, job: Job, size: int) -> Executor:
+        if _session() is None:
+            raise RuntimeError(
+                "A RayExecutor needs a Ray cluster, and never starts one. Install batchline[ray], "
+                "and call ray.init() before iterating over the loader."
+            )
+        return _Actors(job, size, self._options())
+
+
+def _session() -> Hashable:
+    """What tells this process's connection to Ray from any other. None if it has none."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return os.getpid(), context.get_node_id(), context.get_job_id()
+
+
+class _Call(NamedTuple):
+    ticket: int
+    message: _Parcel
+    answer: futures.Future[_Parcel]
+
+
+class _Actor:
+    """The caller's hold on one actor, and the calls whose answers it has yet to hand on."""
+
+    def __init__(self, handle: Any, replacement: bool) -> None:
+        self.handle, self.replacement = handle, replacement
+        self.calls: deque[_Call] = deque()
+        self.placed: futures.Future[Any] = handle.__ray_ready__.remote().future()
+        self.overdue_at = time.monotonic() + _PLACEMENT_S
+
+    def call(self, ticket: int, message: _Parcel) -> None:
+        # A future has its result brought to this node in the background, which ray.wait does not.
+        self.calls.append(_Call(ticket, message, self.handle.answer.remote(message).future()))
+
+
+class _Actors(Executor):
+    """The job is put in the object store once. Every actor, and every replacement, reads that."""
+
+    def __init__(self, job: Job, size: int, options: dict[str, Any]) -> None:
+        import ray
+
+        super().__init__(size)
+        self._session, self._options = _session(), options
+        try:
+            parcel = _pack(job)
+        except Exception as error:
+            error.add_note(
+                "Ray's actors get the dataset and the loader's functions by pickling. Open files "
+                "and connections in worker_init_fn, not in __init__."
+            )
+            raise
+        self._job: Any = ray.put(parcel)
+        # Ray must not restart or retry by itself: only the engine knows what may be done twice.
+        fixed: dict[str, Any] = {"max_restarts": 0, "concurrency_groups": {"probe": 1}}
+        self._class = ray.remote(**fixed)(LoadingActor)
+        self._actors: dict[int, _Actor] = {}
+        self._stop = weakref.finalize(self, _stop, self._actors, self._session)
+        for worker in range(size):
+            self._start(worker, replacement=False)
+
+    def _start(self, worker: int, replacement: bool, **overrides: Any) -> _Actor:
+        seat = Seat(worker, self.size, own_process=True)
+        handle = self._class.options(**self._options | overrides).remote(self._job, seat)
+        self._actors[worker] = _Actor(handle, replacement)
+        return self._actors[worker]
+
+    def submit(self, worker: int, ticket: int, message: Any) -> None:
+        if _session() == self._session:  # otherwise `receive` says so, which ends the epoch
+            actor = self._actors.get(worker) or self._start(worker, replacement=True)
+            actor.call(ticket, _pack(message))
+
+    def receive(self, timeout: float) -> list[tuple[int, Outcome] | Lost]:
+        oldest = [actor.calls[0].answer for actor in self._actors.values() if actor.calls]
+        futures.wait(oldest, min(timeout, _CHECK_EVERY_S), futures.FIRST_COMPLETED)
+        if _session() != self._session:
+            raise RuntimeError(
+                "This iterator's actors are out of reach: Ray has been shut down, or this process "
+                "is a fork. Call ray.init(), and start a new epoch."
+            )
+        events: list[tuple[int, Outcome] | Lost] = []
+        for worker, actor in list(self._actors.items()):
+            if time.monotonic() > actor.overdue_at and not actor.placed.done():
+                self._hurry(worker, actor)
+            else:
+                events += self._events(worker, actor)
+        return events
+
+    def _events(self, worker: int, actor: _Actor) -> list[tuple[int, Outcome] | Lost]:
+        """An actor's answers, strictly in order, so that a death is blamed on the right batch."""
+        from ray import exceptions
+
+        events: list[tuple[int, Outcome] | Lost] = []
+        while actor.calls and actor.calls[0].answer.done():
+            ticket, _, answer = actor.calls.popleft()
+            error = answer.exception()
+            if error is None:
+                events.append((ticket, partial(_opened, answer.result())))
+            elif isinstance(error, exceptions.RayTaskError):
+                events.append((ticket, raising(error)))
+            elif isinstance(
+                error, exceptions.ActorUnschedulableError | exceptions.RuntimeEnvSetupError
+            ):
+                raise RuntimeError(f"Ray cannot start an actor with {self._options}: {error}")
+            else:  # the actor has died, or its node has, perhaps with a finished batch on it
+                _stop({worker: self._actors.pop(worker)}, self._session)
+                cause = f"DataLoader worker {worker}, a Ray actor, was lost"
+                return [*events, Lost(worker, cause, f"\n{error}")]
+        return events
+
+    def _hurry(self, worker: int, actor: _Actor) -> None:
+        """Deal with an actor that Ray finds no room for. A replacement makes do with less."""
+        actor.overdue_at = float("inf")
+        waiting = f"DataLoader worker {worker} has waited {_PLACEMENT_S:g} seconds to start"
+        if actor.replacement and self._options.get("num_cpus"):
+            warn(f"{waiting}, so it will share the cluster's CPUs instead of reserving any.")
+            _stop({worker: actor}, self._session)
+            sharing = self._start(worker, replacement=False, num_cpus=0)
+            for ticket, message, _ in actor.calls:
+                sharing.call(ticket, message)
+        else:
+            warn(
+                f"{waiting}. {self._shortage()} Lower num_workers or add nodes, or pass timeout= "
+                "to make waiting an error."
+            )
+
+    def _shortage(self) -> str:
+        import ray
+
+        free = ray.available_resources()
+        names = ["CPU", "GPU", *self._options.get("resources", ())]
+        return (
+            f"Each of {self.size} actors asks Ray for {self._options}, and the cluster has "
+            f"{ {name: free.get(name, 0) for name in names} } free."
+        )
+
+    def stack(self, worker: int) -> str:
+        actor = self._actors[worker]
+        if not actor.placed.done():
+            return f"(It has not started. {self._shortage()})"
+        try:
+            asked = actor.handle.stack.options(concurrency_group="probe").remote()
+            return str(asked.future().result(_STACK_WAIT_S))
+        except Exception:
+            return "(it does not answer)"
+
+    def close(self, wait: bool = True) -> None:
+        self.closed = True
+        self._stop()
+        self._job = None  # frees it in the object store
+
+
+def _stop(actors: dict[int, _Actor], session: Hashable) -> None:
+    if _session() == session:
+        import ray
+
+        for actor in actors.values():
+            with suppress(Exception):  # the cluster may be out of reach
+                ray.kill(actor.handle)
+    actors.clear()
+
+
+class LoadingActor:
+    """What runs on the cluster. Ray's dashboard and logs show it by this name."""
+
+    def __init__(self, job: _Parcel, seat: Seat) -> None:
+        self._job, self._seat = _Shipped(job), seat
+        self._where = f"DataLoader worker {seat.worker}, a Ray actor on {socket.gethostname()}"
+        self._answer: Callable[[Any], Any] | None = None
+        self._thread = 0
+
+    def answer(self, message: _Parcel) -> _Parcel:
+        if self._answer is None:  # not in __init__, which Ray runs on another thread
+            self._thread = threading.get_ident()
+            self._answer = started(self._job, self._seat)
+        try:
+            return _pack_batch(self._answer(_unpack(message)))
+        except Exception as error:
+            return _pack(Failure(error, f"Raised in {self._where}"))
+
+    def stack(self) -> str:
+        frame = sys._current_frames().get(self._thread)
+        return "".join(traceback.format_stack(frame)).rstrip() if frame else "(it is idle)"
+
+
+class _Shipped:
+    def __init__(self, parcel: _Parcel) -> None:
+        self._parcels = [parcel]
+
+    def start(self, seat: Seat) -> Callable[[Any], Any]:
+        try:
+            job: Job = _unpack(self._parcels.pop())
+        except OSError as error:
+            error.add_note(
+                "Mapped files travel as paths. Every node needs the same file at the same path: "
+                "use a shared file system, or copy it with its modification time (cp -p, rsync -a)."
+            )
+            raise
+        except ImportError as error:
+            error.add_note(
+                "Every node must be able to import the dataset's code. Install it there, or name "
+                "it in the runtime_env of ray.init()."
+            )
+            raise
+        return job.start(seat)
+
+
+def _pack_batch(batch: Any) -> _Parcel:
+    try:
+        return _pack(batch)
+    except Exception as error:
+        error.add_note(
+            "This batch cannot be pickled, so it cannot leave its actor. Return tensors, arrays "
+            "and plain Python values."
+        )
+        raise
+
+
+def _pack(value: Any) -> _Parcel:
+    file, large = io.BytesIO(), []
+
+    def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+        memory = buffer.raw()
+        if memory.nbytes >= _OUT_OF_BAND_BYTES:
+            large.append(np.frombuffer(memory, np.uint8))
+        return memory.nbytes < _OUT_OF_BAND_BYTES
+
+    _pickler(loaded_torch())(file, 5, buffer_callback=stays_in_pickle).dump(value)
+    return file.getvalue(), large
+
+
+@cache
+def _pickler(torch: Any) -> Any:
+    """Ray's, which knows its object references and handles, with our quicker way for arrays."""
+    from ray.cloudpickle import CloudPickler
+
+    table = ChainMap(reducers(torch), CloudPickler.dispatch_table)
+    return type("Pickler", (CloudPickler,), {"dispatch_table": table})
+
+
+def _unpack(parcel: _Parcel) -> Any:
+    """The value, in memory of its own: the object store's is read-only, and scarce."""
+    pickled, large = parcel
+    return pickle.loads(pickled, buffers=[memory.copy() for memory in large])
+
+
+def _opened(parcel: _Parcel) -> Any:
+    answer = _unpack(parcel)
+    if type(answer) is Failure:
+        raise answer.rebuild()
+    return answer

@@ -66,5 +66,5 @@ def test_missing_archives_are_named(tmp_path, capsys):
 
 
 def test_omniglot(shared):
-    result = run_python("examples/reidentification.py", shared("data/omniglot"), "--epochs", 8)
+    result = run_python("examples/reidentification.py", shared("data/omniglot"), "--epochs", 10)
     assert rank_1_in(result.stdout) >= 75

@@ -110,6 +110,12 @@ def test_a_transform_may_use_the_global_generators(options):
     assert_same(epoch(images, **options), expected)
 
 
+def test_two_views_get_different_global_draws():
+    images = bl.Images(ITEMS, 16, transform=global_noise)
+    ((first, second),) = DataLoader(bl.Table((images, images)), batch_size=12, seed=0)
+    assert (first != second).any()
+
+
 def test_the_same_on_any_number_of_ranks():
     images = bl.Images(ITEMS, 16, **EVERYTHING)
     for rank in range(2):

@@ -236,8 +236,10 @@ class Images(Column):
 
     def _transformed(self, pixels: Array, scope: Scope, name: str) -> Array:
         assert self._transform is not None
+        # The key is drawn, so that a second view of the row differs, and drawn on every executor.
+        key = int(rng().random() * 2**53)
         if scope.seeds_globals:
-            scope.seed_globals()
+            Scope(key, [0]).seed_globals()
         try:
             returned = self._transform(pixels.copy())
         except Exception as error:

@@ -6,7 +6,7 @@ TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard native/*)
 
-.PHONY: demo test lint bench docs sanitize clean
+.PHONY: demo test lint bench docs interop sanitize clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/sequence_classifier.py
@@ -27,6 +27,12 @@ bench: $(BENCH_VENV)/.bench
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict
 
+# The readers against Paddle's own, and the NumPy loader feeding Paddle and JAX, with no torch.
+interop:
+	test -x .venv-interop/bin/pip || $(PYTHON) -m venv .venv-interop
+	.venv-interop/bin/pip install -q -e '.[interop]'
+	.venv-interop/bin/pytest interop
+
 # The kernel's tests, against a build with AddressSanitizer and UndefinedBehaviorSanitizer.
 sanitize:
 	$(PYTHON) -m venv build/sanitize
@@ -37,7 +43,7 @@ sanitize:
 		build/sanitize/bin/pytest --capture=sys tests/test_kernels.py
 
 clean:
-	rm -rf $(VENV) $(BENCH_VENV) build dist site
+	rm -rf $(VENV) $(BENCH_VENV) .venv-interop build dist site
 
 $(VENV)/.examples $(VENV)/.dev $(VENV)/.docs: $(VENV)/.%: $(BUILD_INPUTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

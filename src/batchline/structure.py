@@ -108,6 +108,8 @@ def to_tensors(batch: Any) -> Any:
         return tuple.__new__(Padded, map(to_tensors, batch))
     if kind is tuple:
         return tuple(map(to_tensors, batch))
+    if kind is loaded_torch().Tensor:
+        return batch
     items = None if is_text(batch) else children(batch)
     return batch if items is None else rebuild(batch, [to_tensors(item) for item in items])
 

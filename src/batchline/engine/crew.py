@@ -62,12 +62,15 @@ class Crew:
         if kind != "inline":
             return self._prefetch(loader, kind, loader.num_workers, fetcher, epoch, tasks)
         loader._report.executor, loader._report.workers = "inline", 0
-        return Inline(tasks, opened.quickest(), loader.num_workers * (loader.prefetch_factor or 0))
+        lookahead = loader.num_workers * (loader.prefetch_factor or 0)
+        return Inline(tasks, opened.quickest(), lookahead, fetcher.seeded)
 
     def _stream_feed(self, loader: "Loader", fetcher: StreamFetcher, epoch: Epoch) -> Feed:
         workers, kind = loader.num_workers, _named_kind(loader) or "processes"
         if not workers:
-            return Inline(repeat(REQUEST), fetcher.open(epoch, Place.CALLER).fetch)
+            return Inline(
+                repeat(REQUEST), fetcher.open(epoch, Place.CALLER).fetch, 0, fetcher.seeded
+            )
         if not fetcher.whole:
             return self._prefetch(loader, kind, workers, fetcher, epoch, repeat(REQUEST))
         # One worker reads and collates, and the rest transform. A running iterator cannot be

@@ -19,6 +19,9 @@ _MAX_DEATHS = 3  # of workers, over one batch
 class Feed(Protocol):
     """An epoch's batches. Unlike a generator, it can go on after it has raised."""
 
+    can_run_ahead: bool
+    """Whether asking for a batch early leaves the training loop's random draws as they were."""
+
     def next(self) -> tuple[Task, Any]:
         """The next task and its result. Raises StopIteration after the last."""
 
@@ -34,10 +37,14 @@ class Inline:
     """
 
     def __init__(
-        self, tasks: Iterator[Task], fetch: Callable[[Task], Any], lookahead: int = 0
+        self,
+        tasks: Iterator[Task],
+        fetch: Callable[[Task], Any],
+        lookahead: int = 0,
+        seeded: bool = False,
     ) -> None:
         self._tasks = _drawn_ahead(deque(islice(tasks, lookahead)), tasks) if lookahead else tasks
-        self._fetch = fetch
+        self._fetch, self.can_run_ahead = fetch, seeded or lookahead > 0
 
     def next(self) -> tuple[Task, Any]:
         task = next(self._tasks)
@@ -74,6 +81,8 @@ class Prefetch:
         keep: Leave the workers running at the end, for the next epoch.
         upstream: The feed that `tasks` come from, to be closed with this one.
     """
+
+    can_run_ahead = True
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """One pass over a loader: delivering batches, and keeping count of them."""
 
 from collections.abc import Hashable
-from contextlib import suppress
+from sys import is_finalizing
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -166,8 +166,8 @@ class LoaderIterator:
             self._feed.close()
             self._feed = self._next = None  # type: ignore[assignment]
 
-    def __del__(self) -> None:
-        with suppress(Exception):  # the interpreter may be halfway shut down
+    def __del__(self, is_finalizing: Any = is_finalizing) -> None:
+        if not is_finalizing():  # by then the executors have stopped their own workers
             self.close()
 
     def __getstate__(self) -> NoReturn:

@@ -66,7 +66,8 @@ class _Worker:
         fetcher = self._fetcher
         result.concerns += watch.shared_files()
         if not isinstance(fetcher, StreamFetcher):  # a stream's workers may rightly shuffle alike
-            result.concerns += watch.shared_generators(self._serial)
+            if self._answered > 1:  # reseeding for sample 0 can look like drawing on
+                result.concerns += watch.shared_generators(self._serial)
         elif (
             self._answered == 1 and not result.ended and not fetcher.flavour.worker_was_consulted()
         ):

@@ -77,6 +77,8 @@ class Loader:
                 )
         elif self.shard:
             raise ValueError("shard= needs seed=, so that all ranks agree on the order")
+        if self.shard and self._ordering.by_rank:
+            raise ValueError("shard= and a DistributedSampler would shard twice: give only one")
         if self.executor not in ("auto", "threads", "processes") and not hasattr(
             self.executor, "_start"
         ):
@@ -231,10 +233,7 @@ class Loader:
 
     def _order_is_checked(self) -> bool:
         """Whether states carry a digest of the order. One that differs by rank cannot be."""
-        ordering = self._ordering
-        samplers = (ordering.sampler, getattr(ordering.sampler, "sampler", None))
-        by_rank = any(hasattr(sampler, "num_replicas") for sampler in samplers)
-        return self.seed is not None and ordering.foreign and not by_rank
+        return self.seed is not None and self._ordering.foreign and not self._ordering.by_rank
 
     # Starting an epoch.
 

@@ -48,6 +48,8 @@ class Ordering:
         self.sampler = batch_sampler if self.whole_batches else sampler
         self.sequential = self.sampler is None and not shuffle
         self.foreign = not (self.sampler is None or is_planned(self.sampler))
+        self.by_rank = any(hasattr(part, "num_replicas") for part in self._samplers())
+        """Whether the sampler gives each rank an order of its own."""
         self._listed: dict[tuple[int, int], Listing] = {}
 
     def __len__(self) -> int:
@@ -110,13 +112,13 @@ class Ordering:
 
     def _list(self, key: int, epoch: int) -> Listing:
         with seeded_globals(key), ExitStack() as stack:
-            for sampler in (self.sampler, getattr(self.sampler, "sampler", None)):
+            for sampler in self._samplers():
                 if hasattr(sampler, "set_epoch"):
-                    sampler.set_epoch(epoch)  # type: ignore[union-attr]
+                    sampler.set_epoch(epoch)
                 generator = getattr(sampler, "generator", None)
                 if hasattr(generator, "manual_seed"):
                     stack.enter_context(preserved([generator]))
-                    generator.manual_seed(key)  # type: ignore[union-attr]
+                    generator.manual_seed(key)
             items: Any = self._read_sampler()
         if self.whole_batches:
             sizes, keys = [*map(len, items)], [*chain.from_iterable(items)]
@@ -132,6 +134,10 @@ class Ordering:
         digest = hashlib.blake2b(f"{len(keys)} {sizes}".encode(), digest_size=8)
         digest.update(content)
         return Listing(items, digest.hexdigest())
+
+    def _samplers(self) -> tuple[Any, Any]:
+        """The sampler, and the one inside it if it is a batch sampler like torch's."""
+        return self.sampler, getattr(self.sampler, "sampler", None)
 
     def _read_sampler(self) -> list[Any]:
         items = map(own_keys, self.sampler) if self.whole_batches else iter(self.sampler)

@@ -95,7 +95,9 @@ class Report:
             "waiting": f"{self.waiting_share:.1%} of the loop ({self.waiting_seconds:.3g} s of "
             f"{self.loop_seconds:.3g} s, {self.batches:,} batches)",
             "padding": None if padding is None else f"{padding:.1%} of the steps delivered",
-            "skipped": f"{self.skipped:,} samples" if self.skipped else None,
+            "skipped": f"{self.skipped:,} sample{'s' * (self.skipped > 1)}"
+            if self.skipped
+            else None,
             "advice": self.advice,
         }
         return "\n".join(

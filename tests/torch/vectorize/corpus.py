@@ -86,7 +86,7 @@ class Sample(NamedTuple):
 
 @dataclass
 class Config:
-    length: int
+    length: int = 5
 
 
 class Halve:
@@ -519,6 +519,16 @@ class RecordFields(Base):
     def __getitem__(self, idx):
         record = self.records[idx]
         return torch.tensor(record["ids"]), record["x"], record["label"]
+
+
+@pure
+class Features(Base):
+    def setup(self):
+        self.examples = [SimpleNamespace(**record) for record in self.records]
+
+    def __getitem__(self, idx):
+        example = self.examples[idx]
+        return torch.tensor(example.ids[: Config.length]).type(torch.FloatTensor), example.label
 
 
 @pure

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchline.torch.vectorize import containers, frames, outside, rules, runtime, syntax
-from batchline.torch.vectorize.conversions import dense
+from batchline.torch.vectorize.conversions import dense, objects
 from batchline.torch.vectorize.indexing import item
 from batchline.torch.vectorize.interpreter import Interpreter, locate
 from batchline.torch.vectorize.program import Program
@@ -21,6 +21,7 @@ from batchline.torch.vectorize.values import (
     Declined,
     Fixed,
     Lazy,
+    Objects,
     Value,
     Varying,
     describe,
@@ -101,6 +102,11 @@ class Analysis:
             return frames.attribute(self.program, owner, name)
         if is_namedtuple(kind) and name in kind._fields:  # type: ignore[attr-defined]
             return item(self.program, owner, kind._fields.index(name))  # type: ignore[attr-defined]
+        if isinstance(owner, Objects) and kind not in ARRAYS | NUMBERS:
+            example = outside.field(self.program, owner.example, name)
+            return objects(
+                self.program, example, "[*map({}, {})]", operator.attrgetter(name), owner
+            )
         if self._is_data(owner):
             rule = rules.for_member(f".{name}")
             if rule is None or kind not in ARRAYS | NUMBERS:

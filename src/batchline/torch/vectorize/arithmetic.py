@@ -113,7 +113,9 @@ def _operands(program: Program, call: Call) -> list[Value]:
         left is torch.Tensor and right in NUMPY_ARRAYS
     ):
         raise Declined("an operator mixes NumPy and torch")
-    operands = [arg if type(arg) in NUMBERS else dense(program, arg) for arg in call.args]
+    operands: list[Value] = [
+        arg if type(arg) in NUMBERS else dense(program, arg) for arg in call.args
+    ]
     if any(type(arg) in (int, np.int64) and abs(int(arg)) > 1 << 53 for arg in operands):
         raise Declined("a constant is too large to calculate with exactly")
     return operands

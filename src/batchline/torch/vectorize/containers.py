@@ -34,7 +34,7 @@ def iterate(program: Program, value: Value) -> Iterator[Value]:
     if not isinstance(value, Fixed | Objects | Rows):
         if frames.is_pandas(value):
             raise Declined("it loops over a pandas object")
-        return iter(value)
+        return iter(value)  # type: ignore[no-any-return]
     if outside.is_dict(value):
         return iter(as_dict(program, value))
     if outside.is_sequence(value) and isinstance(value, Fixed):

@@ -14,6 +14,7 @@ from batchline.torch.vectorize.values import (
     INT64,
     NUMBERS,
     NUMPY_ARRAYS,
+    TENSOR_CLASSES,
     TEXTS,
     Call,
     Declined,
@@ -31,6 +32,7 @@ from batchline.torch.vectorize.values import (
 
 _EXACT_IN_A_DOUBLE = 1 << 53
 _SEQUENCES = (list, tuple)
+_TYPES = [*NUMBERS, *TENSOR_CLASSES]
 
 
 def size_in_bytes(example: Any) -> int:
@@ -83,6 +85,8 @@ def cast(program: Program, rows: Rows, dtype: np.dtype[Any], *, singly: bool = F
         program.step("{}({}, {}, {})", runtime.between, rows, limits.min, limits.max)
     elif source == INT64 and dtype.kind == "f" and (singly or not rows.shape):
         program.step(flat, runtime.within(_EXACT_IN_A_DOUBLE), rows)
+    elif np.float16 in (source, dtype):
+        program.step("{}({}, -{}, {})", runtime.between, rows, np.inf, np.inf)  # no NaN
     program.traps |= source.kind == "f" and dtype.itemsize < source.itemsize
     example = np.empty(rows.shape, dtype)
     name = program.step(
@@ -117,7 +121,7 @@ def with_constant_options(program: Program, call: Call) -> Call:
     args = [outside.settled(program, arg) for arg in call.args[1:]]
     options = {name: outside.settled(program, arg) for name, arg in call.options.items()}
     for arg in (*args, *options.values()):
-        is_type = isinstance(arg, Fixed) and any(arg.example is kind for kind in NUMBERS)
+        is_type = isinstance(arg, Fixed) and any(arg.example is kind for kind in _TYPES)
         if not (is_type or is_constant(arg)):
             raise Declined(f"an option is {describe(arg)} that is not a constant")
     if not call.args or "out" in options:
@@ -128,6 +132,7 @@ def with_constant_options(program: Program, call: Call) -> Call:
 def converts(program: Program, call: Call) -> Value:
     """The rule for an operation that keeps each number, in whatever type and dtype it chooses."""
     call = with_constant_options(program, call)
+    _require_cpu(call)
     source = outside.settled(program, call.args[0])
     call = replace(call, args=(source, *call.args[1:]))
     if is_constant(source):
@@ -136,10 +141,10 @@ def converts(program: Program, call: Call) -> Value:
         if call.args[1:] or call.options:
             raise Declined("text is parsed with options")
         return objects(program, call.example(), "[*map({}, {})]", call.function, source)
-    if type_of(source) in _SEQUENCES:
+    if type_of(source) in _SEQUENCES and call.function is not bool:
         return _from_sequence(program, call)
     rows = dense(program, source)
-    return become(program, rows, _plain(call.example()))
+    return become(program, rows, call.example())
 
 
 def constructs(program: Program, call: Call) -> Value:
@@ -154,15 +159,19 @@ def constructs(program: Program, call: Call) -> Value:
 def creates(program: Program, call: Call) -> Value:
     """The rule for a function of constants alone, such as `torch.ones`."""
     call = with_constant_options(program, replace(call, args=(None, *call.args)))
+    _require_cpu(call)
     return wrap(replace(call, args=call.args[1:]).example())
 
 
-def _plain(example: Any) -> Any:
-    if type(example) is torch.Tensor:
-        outside.require_plain(example)
-        if example.is_pinned():
-            raise Declined("a sample is put in pinned memory")
-    return example
+def _require_cpu(call: Call) -> None:
+    """Checked before the operation is tried, since starting a GPU would break forked workers."""
+    places = [call.options["device"]] if call.options.get("device") is not None else []
+    if call.function is torch.as_tensor or type_of(call.args[0]) is torch.Tensor:
+        places += [arg for arg in call.args[1:] if type(arg) in (str, int, torch.device)]
+    if any(str(place) != "cpu" for place in places):
+        raise Declined("a sample is moved to another device")
+    if call.options.get("pin_memory") or call.options.get("requires_grad"):
+        raise Declined("a sample is pinned, or requires a gradient")
 
 
 def _from_sequence(program: Program, call: Call) -> Rows:
@@ -172,7 +181,7 @@ def _from_sequence(program: Program, call: Call) -> Rows:
         from_lists(program, leaf) if type_of(leaf) in _SEQUENCES else dense(program, leaf)
         for leaf in leaves
     ]
-    example = _plain(call.example())
+    example = call.example()
     dtype = dtype_of(example)
     parts = [cast(program, part, dtype, singly=True) for part in parts]
     return become(program, side_by_side(program, parts), example)
@@ -190,7 +199,7 @@ def from_lists(program: Program, lists: Objects) -> Rows:
     if len(kinds) != 1 or not kinds <= NUMBERS:
         names = " and ".join(sorted(kind.__name__ for kind in kinds)) or "nothing"
         raise Declined(f"a stored list holds {names}, not numbers of one type")
-    example = np.array(lists.example, *kinds)
+    example: Any = np.array(lists.example, *kinds)
     parts = runtime.stack_lists, lists, example.shape, kinds, example.dtype
     return Rows(example, program.step("{}({}, {}, {}, {})", *parts))
 

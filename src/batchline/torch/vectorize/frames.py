@@ -18,6 +18,7 @@ from batchline.torch.vectorize.conversions import (
 from batchline.torch.vectorize.indexing import ALL, Pick, gather, pick
 from batchline.torch.vectorize.program import Program
 from batchline.torch.vectorize.values import (
+    INT64,
     NUMBERS,
     Call,
     Declined,
@@ -119,6 +120,7 @@ def index(program: Program, value: Value, key: Value) -> Value:
         if rows or is_constant(part):
             raise Declined("rows of a pandas object are selected by a constant, or twice")
         rows = pick(program, part)
+        gather(program, np.empty((len(cells.frame), 0)), {0: rows})  # checks bounds, at once
         if not by_position:
             _require_labels_to_be_positions(program, cells.frame, rows)
     if parts and not _is_all(parts[0]):
@@ -126,6 +128,9 @@ def index(program: Program, value: Value, key: Value) -> Value:
     if rows is None and type(cells.example) is np.ndarray and cells.has_columns:
         raise Declined("columns are cut from the array of a whole DataFrame")
     example = cells.example[example_of(key)]
+    dtype = getattr(example, "dtype", INT64)
+    if np.ndim(columns) and not isinstance(dtype, np.dtype) and dtype.kind != "O":
+        raise Declined(f"a row of a DataFrame has the dtype {dtype}, which turns NaN into NA")
     return _finished(program, Cells(example, cells.frame, columns, rows, cells.through))
 
 
@@ -148,8 +153,8 @@ def _select(cells: Cells, key: Value, by_position: bool) -> Any:
         return cells.columns[key]
     labels = cells.frame.columns[cells.columns].tolist()
     wanted = key if type(key) is list else [key]
-    if not all(type(label) is str for label in (*labels, *wanted)):
-        raise Declined("pandas columns are selected by labels that are not strings")
+    if {*map(type, labels), *map(type, wanted)} not in ({str}, {int}):
+        raise Declined("pandas columns are selected by labels that are not all strings or all ints")
     found = cells.columns[[labels.index(label) for label in wanted]]
     return found if type(key) is list else found[0]
 

@@ -51,7 +51,7 @@ def variable(program: Program, function: FunctionType, name: str) -> Value:
         cell = function.__closure__[function.__code__.co_freevars.index(name)]
         program.guard("{}.cell_contents is {}", cell, cell.cell_contents)
         return wrap(cell.cell_contents)
-    for scope in (function.__globals__, function.__builtins__):
+    for scope in (function.__globals__, function.__builtins__):  # type: ignore[attr-defined]
         if name in scope:
             program.guard("{}[{}] is {}", scope, name, scope[name])
             return wrap(scope[name])
@@ -77,18 +77,38 @@ def require_plain_lookup(kind: type) -> None:
         raise Declined(f"{kind.__name__} has its own way to look up attributes")
 
 
+def _require_stored(kind: type, name: str) -> None:
+    inherited = type(in_class(kind, name))
+    is_computed = in_class(inherited, "__get__") is not MISSING
+    if is_computed and inherited not in (FunctionType, staticmethod, *_FIELDS):
+        raise Declined(f"{kind.__name__}.{name} is computed by a {inherited.__name__}")
+
+
+def field(program: Program, record: Any, name: str) -> Any:
+    """An attribute that every instance of `record`'s class can give without running code."""
+    kind = type(record)
+    require_plain_lookup(kind)
+    _require_stored(kind, name)
+    if in_class(kind, "__getattr__") is not MISSING or issubclass(kind, ModuleType):
+        raise Declined(f"{kind.__name__} has its own way to look up attributes")
+    program.guard("{}({}, {}) is {}", in_class, kind, name, in_class(kind, name))
+    return getattr(record, name)
+
+
 def attribute(program: Program, owner: Any, name: str) -> Value:
     """A stored attribute or a bound method, or MISSING if there is none."""
     kind = type(owner)
-    require_plain_lookup(kind)
-    inherited = in_class(kind, name)
-    computed = in_class(type(inherited), "__get__") is not MISSING
-    if computed and type(inherited) not in (FunctionType, staticmethod, *_FIELDS):
-        raise Declined(f"{kind.__name__}.{name} is computed by a {type(inherited).__name__}")
+    if kind is type and in_class(type, name) is MISSING:  # a class that holds settings
+        _require_stored(owner, name)
+    else:
+        require_plain_lookup(kind)
+        _require_stored(kind, name)
+    if issubclass(kind, ModuleType) and name not in vars(owner):
+        raise Declined(f"a module would have to compute {name}")
     try:
-        found = object.__getattribute__(owner, name)
+        found = in_class(kind, "__getattribute__")(owner, name)
     except AttributeError:
-        if kind is ModuleType or in_class(kind, "__getattr__") is not MISSING:
+        if in_class(kind, "__getattr__") is not MISSING:
             raise Declined(f"{name} is left to {kind.__name__}.__getattr__") from None
         program.guard("not hasattr({}, {})", owner, name)
         return MISSING

@@ -121,8 +121,6 @@ class Program:
             return str(part)
         if kind is Rows or kind is Objects:
             return str(part.name)
-        if kind is int:
-            return f"({part})"
         name = self._names.setdefault(id(part), f"c{len(self._names)}")
         self._objects[name] = part
         return name

@@ -14,7 +14,7 @@ import torch
 
 from batchline.torch.vectorize import arithmetic, containers, conversions, indexing, shapes
 from batchline.torch.vectorize.program import Program
-from batchline.torch.vectorize.values import NUMBERS, Call, Value
+from batchline.torch.vectorize.values import NUMBERS, TENSOR_CLASSES, Call, Value
 
 Rule: TypeAlias = Callable[[Program, Call], Value]
 
@@ -36,10 +36,7 @@ _TABLE: dict[Rule, list[Any]] = {
         *_methods("float double half long int short char byte bool to type astype"),
         *_methods("item numpy clone copy detach contiguous cpu"),
     ],
-    conversions.constructs: _of(
-        torch,
-        "Tensor FloatTensor DoubleTensor LongTensor IntTensor ShortTensor ByteTensor BoolTensor",
-    ),
+    conversions.constructs: TENSOR_CLASSES,
     conversions.creates: [
         *_of(torch, "zeros ones full arange"),
         *_of(np, "zeros ones full arange"),

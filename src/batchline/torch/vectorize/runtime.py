@@ -37,7 +37,7 @@ def not_negative() -> Callable[[Array, int], object]:
     return Store([np.empty((1 << 62, 0), np.uint8)]).windows
 
 
-def between(values: Array, lowest: int, highest: int) -> None:
+def between(values: Array, lowest: float, highest: float) -> None:
     """Libraries disagree about a number that does not fit its new dtype, and about NaN."""
     if values.size and not lowest <= values.min().item() <= values.max().item() <= highest:
         raise Irregular("a value does not fit its new dtype")

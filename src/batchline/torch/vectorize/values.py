@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from batchline.sources.wrapped import Declined as Declined
+
 Value: TypeAlias = Any
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 float16 float32 float64".split()  # noqa: SIM905
@@ -24,11 +26,11 @@ NUMBERS = PYTHON_NUMBERS | NUMPY_NUMBERS
 TEXTS = frozenset({str, bytes, np.str_, np.bytes_})
 NUMPY_ARRAYS = frozenset({np.ndarray, np.memmap})
 ARRAYS = NUMPY_ARRAYS | {torch.Tensor}
+TENSOR_CLASSES = [
+    getattr(torch, f"{name}Tensor")
+    for name in ("", "Float", "Double", "Long", "Int", "Short", "Char", "Byte", "Bool")
+]
 _ATOMS = NUMBERS | TEXTS | {type(None), type(...), range, torch.dtype, torch.device}
-
-
-class Declined(Exception):
-    """A dataset cannot be run a batch at a time. The message says why, and where."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,147 @@
+"""Users' classes through the loader, against torch's."""
+
+import os
+import random
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data as stock
+
+from batchline.torch import DataLoader
+from tests.helpers import assert_same, generator_states, run_python
+from tests.torch.vectorize import corpus
+from tests.torch.vectorize.checks import dataset
+from tests.torch.vectorize.test_generated import FRAMES, STORES, generate
+
+
+def two_epochs(loader, data, **options):
+    """The batches, then the type of any error, then the generators' states."""
+    random.seed(0), np.random.seed(0), torch.manual_seed(0)
+    made, seen = loader(data, batch_size=8, shuffle=True, **options), []
+    try:
+        for _ in range(2):
+            for batch in made:
+                seen.append(batch)
+    except Exception as error:
+        seen.append(type(error))
+    return seen, generator_states()
+
+
+def assert_torchs(make, **options):
+    ours, our_states = two_epochs(DataLoader, make(), **options)
+    theirs, their_states = two_epochs(stock.DataLoader, make(), **options)
+    assert_same(ours, theirs)
+    assert our_states == their_states
+    return ours
+
+
+class Counted:
+    """Counts the calls of a method, without changing anything that analysis can see."""
+
+    def __init__(self, method):
+        self.code, self.calls = method.__code__, 0
+
+    def __enter__(self):
+        sys.setprofile(self._see)
+        return self
+
+    def __exit__(self, *_):
+        sys.setprofile(None)
+
+    def _see(self, frame, event, _):
+        self.calls += event == "call" and frame.f_code is self.code
+
+
+def calls_in_an_epoch(loader, method):
+    with Counted(method) as counted:
+        list(loader)
+    return counted.calls
+
+
+@pytest.mark.parametrize("kind", corpus.PURE + corpus.IMPURE, ids=lambda kind: kind.__name__)
+def test_the_corpus_gives_torchs_epochs(kind):
+    assert len(assert_torchs(kind)) == 14
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_generated_bodies_give_torchs_epochs_and_errors(seed):
+    with warnings.catch_warnings(action="ignore"):
+        data = dataset(generate(random.Random(seed)), **STORES, **FRAMES)
+        assert_torchs(lambda: stock.Subset(data, range(12)))
+        assert_torchs(lambda: data)
+
+
+def test_only_the_first_batch_is_made_sample_by_sample():
+    data, method = corpus.SeveralLabels(), corpus.SeveralLabels.__getitem__
+    assert calls_in_an_epoch(DataLoader(data, batch_size=8), method) == 8
+    assert calls_in_an_epoch(DataLoader(data, batch_size=8, vectorize=False), method) == 50
+    assert calls_in_an_epoch(DataLoader(data, batch_size=8, collate_fn=list), method) == 50
+
+
+def test_under_subsets_and_concatenation():
+    def make():
+        halves = stock.random_split(corpus.AsDict(), [0.5, 0.5], torch.Generator())
+        return stock.ConcatDataset([stock.Subset(halves[0], range(20)), halves[1]])
+
+    assert_torchs(make)
+    subset = stock.Subset(corpus.AsDict(), range(49, 0, -1))
+    assert calls_in_an_epoch(DataLoader(subset, batch_size=8), corpus.AsDict.__getitem__) == 8
+
+
+def do_nothing(worker):
+    pass
+
+
+@pytest.mark.parametrize("kind", [corpus.SeveralLabels, corpus.MixedFrame, corpus.AsksForWorker])
+@pytest.mark.parametrize("worker_init_fn", [None, do_nothing])
+def test_with_workers(kind, worker_init_fn):
+    assert len(assert_torchs(kind, num_workers=2, worker_init_fn=worker_init_fn)) == 14
+
+
+def test_each_epoch_is_analysed_afresh():
+    data = corpus.NoTransform()
+    loader = DataLoader(data, batch_size=8)
+    counts = []
+    for data.transform in (None, torch.randn_like, None):
+        counts.append(calls_in_an_epoch(loader, corpus.NoTransform.__getitem__))
+    assert counts == [8, 50, 8]
+
+
+def test_a_transform_set_during_an_epoch_applies_at_once():
+    data = corpus.NoTransform()
+    batches = iter(DataLoader(data, batch_size=8))
+    next(batches), next(batches)
+    data.transform = torch.zeros_like
+    assert not any(x.any() for x, _ in batches)
+
+
+def test_a_window_off_the_end_raises_torchs_error():
+    data = dataset("return self.x[i : i + 3]", x=torch.arange(20))
+    with pytest.raises(RuntimeError, match="stack expects each tensor to be equal size"):
+        list(DataLoader(data, batch_size=4))
+
+
+def test_the_report_names_the_line():
+    loader = DataLoader(dataset("x = self.x[i]\nreturn x.sum()", x=np.ones((20, 2))), batch_size=4)
+    list(loader)
+    assert ".sum()" in str(loader.report()) and "line 4" in str(loader.report())
+
+
+def test_in_a_notebook(tmp_path):
+    code = """
+        from IPython.core.interactiveshell import InteractiveShell
+
+        shell = InteractiveShell.instance()
+        for cell in (
+            "import numpy as np\\nfrom batchline.torch.vectorize import vectorize",
+            "%xmode Plain\\nimport torch\\nclass Rows:\\n    x = np.arange(9)\\n"
+            "    def __getitem__(self, i):\\n        return torch.tensor(self.x[i]) * 2",
+            "print(vectorize(Rows())(np.array([4, 1])))",
+        ):
+            shell.run_cell(cell, store_history=True).raise_error()
+    """
+    result = run_python(code=code, env={**os.environ, "IPYTHONDIR": str(tmp_path)})
+    assert "tensor([8, 2])" in result.stdout

@@ -1,9 +1,9 @@
 """Shuffled epochs of a TensorDataset: 200,000 float32 rows of shape (10, 5), each with a label.
 
-batchline and torch get the same dataset and arguments. The other libraries get their fastest
-route to the same tensors, which for torchdata and Grain means a hand-written gather. "torch with
-batched indices" is the stock loader with a BatchSampler as its sampler, so that it too gathers once
-a batch. The contenders are first compared on a smaller dataset.
+batchline and torch get the same dataset and arguments. The other libraries fetch whole batches too,
+which for torchdata and Grain means a hand-written gather. "torch with batched indices" is the stock
+loader with a BatchSampler as its sampler, so that it too gathers once a batch. The contenders are
+first compared on a smaller dataset.
 """
 
 from collections.abc import Iterator

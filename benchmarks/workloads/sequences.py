@@ -51,7 +51,7 @@ class Sequences:
         return collate([self.samples[index] for index in indices])
 
     def gather(self, indices: np.ndarray) -> Batch:
-        """The fastest NumPy that we found: one take for narrow steps, a slice a row for wide."""
+        """A batch by NumPy alone: one take for tokens, a slice a row for wide steps."""
         starts, lengths = self.offsets.take(indices), self.lengths.take(indices)
         steps = np.arange(lengths.max())
         mask = steps < lengths[:, None]

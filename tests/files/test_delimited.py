@@ -51,6 +51,7 @@ FORMS = {
     "bars": saved(ROWS, delimiter="|"),
     "all quoted": saved(ROWS, quoting=csv.QUOTE_ALL),
     "spaced": re.sub(r",(?! )", ", ", CLEAN),
+    "spaced, but not before quotes": re.sub(r',(?![ "])', ", ", saved(r[::-1] for r in ROWS)),
     "typographic minus": CLEAN.replace("-", "\u2212"),
     "title": "Rain in 2024\n" + CLEAN,
     "title set apart": "Rain, by city\n\n" + CLEAN,
@@ -131,7 +132,6 @@ def test_what_the_csv_module_writes_reads_back(tmp_path_factory, rows, delimiter
         ["9007199254740993", "0.5"],
         ["1e999", "1"],
         [" padded ", ""],
-        ["01/02/2024", "03/04/2024"],
         ["2024-02-30", "2024-02-01"],
         ["2024-01-02T00:00:00Z", "2024-01-02T00:00:00"],
         ["1,2,3", "4,5"],
@@ -160,6 +160,13 @@ def test_text_stays_text(read, cells):
 def test_types_are_inferred(read, tmp_path, cells, values, dtype):
     assert read(saved([("x", "n"), *((cell, 1) for cell in cells)]))["x"] == values
     assert bl.read(tmp_path / "data.csv").take([0])["x"].dtype == dtype
+
+
+@pytest.mark.parametrize("cell", ["01/02/2024", "2.1.2024 10:30", "2 Jan 2024", "(1.5)", "5 kg"])
+def test_what_only_looks_like_a_date_or_a_number_is_text_with_a_warning(read, cell):
+    with pytest.warns(UserWarning, match=f"line 2: .*{re.escape(cell)}.*types="):
+        assert read(f"x,n\n{cell},1\n")["x"] == [cell]
+    assert read(f"x,n\n{cell},1\n", types={"x": str})["x"] == [cell]
 
 
 def test_a_large_id_beside_a_gap_stays_exact(read):

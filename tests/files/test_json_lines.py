@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 from hypothesis import given, settings
@@ -75,6 +76,11 @@ def test_spacing_and_encodings_do_not_matter(read, blocks):
         assert read(text.encode(encoding), "DATA.JSONL") == {"x": ["é", "b"]}
 
 
+def test_the_nan_and_infinity_that_python_writes(read, blocks):
+    text = lines({"x": 1, "v": [1], "s": "NaN"}, {"x": math.nan, "v": [-math.inf], "s": "Infinity"})
+    assert read(text) == {"x": [1, None], "v": [[1], [-math.inf]], "s": ["NaN", "Infinity"]}
+
+
 def test_integers_that_fit_no_type_become_text(read, blocks):
     assert read(lines({"x": 1}, {"x": 2**64 + 1}))["x"] == ["1", str(2**64 + 1)]
     assert read(lines({"x": 2**53 + 1}, {"x": 0.5}))["x"] == [str(2**53 + 1), "0.5"]
@@ -93,6 +99,7 @@ def test_a_key_of_mixed_shapes_can_be_kept_or_left(read, blocks):
     text = lines({"x": [1], "n": 1}, {"x": {"a": 1}, "n": 2})
     assert read(text, types={"x": str})["x"] == ["[1]", '{"a": 1}']
     assert read(text, columns=["n"]) == {"n": [1, 2]}
+    assert read(lines({}, {"x": 1}, {"x": []}, {"n": 2}), columns=["n"]) == {"n": [None] * 3 + [2]}
 
 
 def test_a_missing_list_is_empty_and_says_so(read):

@@ -114,7 +114,7 @@ def test_the_options_apply_to_stored_formats_too(tmp_path):
     assert list(plain(table).items())[:2] == [("s", [1, 0]), ("x", [1.5, None])]
     ids = table.take([0, 1])["ids"].values
     np.testing.assert_array_equal(ids, np.array([[1, 2], [9, 4]]), strict=True)
-    with pytest.raises(ValueError, match="a.parquet, row 0: 1.5 in column 'x'"):
+    with pytest.raises(ValueError, match=r"a.parquet, row 0: 1.5 in column 'x'"):
         bl.read(path, types={"x": int})
 
 

@@ -63,7 +63,7 @@ def test_files_cut_short(read):
         read(gzip.compress(b"line\n" * 1000)[:-6])
     with pytest.raises(ValueError, match=r"data.txt, line .*not valid utf-16"):
         read("one\ntwo".encode("utf-16")[:-1])
-    with pytest.raises(ValueError, match="data.txt is empty"):
+    with pytest.raises(ValueError, match=r"data.txt is empty"):
         read("")
 
 

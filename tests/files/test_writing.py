@@ -29,6 +29,9 @@ def mixed(size=200):
             "frames": bl.Ragged(
                 [rng.random((n, 2), np.float32) for n in lengths], pad_value=np.nan
             ),
+            "cast": bl.Ragged.from_flat(
+                np.ones(size, "f4"), range(size + 1), dtype="f8", pad_value=2
+            ),
             "image": rng.integers(0, 256, (size, 2, 3), np.uint8),
             "half": rng.random(size).astype(np.float16),
             "flag": rng.random(size) < 0.5,

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from batchline.sources.arrow import EXACT_IN_FLOAT
 
+_FIRST_CELLS = 16
 _SPACES = "\xa0\u202f\u2009"
 
 
@@ -22,9 +23,10 @@ class Kind(NamedTuple):
 
     def read(self, cells: Any) -> Any:
         """The values of `cells`, in which an empty one is missing, or None if any does not fit."""
+        if len(cells) > _FIRST_CELLS and self.read(cells[:_FIRST_CELLS]) is None:
+            return None  # a cast that fails for every cell is slow
         cells = without_empty(cells)
         try:
-            self.parse(cells[:16])  # a cast that fails for every cell is slow
             return self.parse(cells)
         except ValueError:
             pass
@@ -85,7 +87,7 @@ def _refuse_codes(cells: Any) -> None:
     """Raise for 007, 0x1F and +4930123456: as numbers, they would lose something."""
     if cells.null_count == len(cells):
         return
-    offsets, codes = _offsets(cells), np.frombuffer(cells.buffers()[2], np.uint8)
+    offsets, codes = _offsets(cells).astype(np.intp), np.frombuffer(cells.buffers()[2], np.uint8)
     first = codes.take(offsets[:-1], mode="clip")
     if (first == ord("+")).any():
         _require(not pc.any(matches(cells, r"^\+(\d+$|0\d)")).as_py())

@@ -1,7 +1,7 @@
 """CSV and TSV. pyarrow cuts blocks into cells of text, and types are chosen afterwards."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import chain, islice
@@ -16,11 +16,11 @@ from batchline.files.base import Options, Piece, Reader, excerpt, printable
 from batchline.files.casting import blank_out
 from batchline.files.cells import EMPTY
 from batchline.files.dialect import Record
-from batchline.files.inference import Guess, settle_decimal_mark
+from batchline.files.inference import Attempt, Guess, settle_decimal_mark
 from batchline.files.layout import SAMPLE_BYTES, Layout, find_layout
-from batchline.files.text import Block, TextFile
+from batchline.files.text import Block, TextFile, count_lines
 
-MAX_THREADS = 4
+MAX_THREADS = 8
 
 
 class Delimited(Reader):
@@ -33,10 +33,8 @@ class Delimited(Reader):
     def pieces(self, path: str) -> Iterator[Piece]:
         options, file = self.options, TextFile(path, self.options.encoding)
         blocks = file.blocks()
-        top = next(blocks)
-        while len(top.data) < SAMPLE_BYTES or top.line_at(len(top.data)) <= (
-            options.skip_rows or 0
-        ):
+        top, skipped = next(blocks), options.skip_rows or 0
+        while len(top.data) < SAMPLE_BYTES or count_lines(top.data) <= skipped:
             if (more := next(blocks, None)) is None:
                 break
             top = Block(top.data + more.data, 1, more.position)
@@ -44,10 +42,14 @@ class Delimited(Reader):
         layout = find_layout(file, top, options, tabs)
         named = [n for n in layout.names if n not in layout.unnamed or n in (options.columns or ())]
         self.check_columns(path, f"{path}, line {layout.header_line or 1}", named)
+        for name in layout.names:
+            if options.wants(name) and options.type_of(name) is None:
+                guess = self._guesses.setdefault(name, Guess(name, options.decimal))
+                guess.semicolons |= layout.dialect.delimiter == ";"
         blocks = layout.dialect.whole_rows(file, chain([top.after(layout.start)], blocks))
-        for block, cells in _parsed_ahead(path, layout, blocks):
+        for block, prepared in _ahead(partial(self._prepare, path, layout), blocks):
             where = partial(_where, path, layout, block)
-            yield Piece(self._typed(cells, layout, where), where, block.position)
+            yield Piece(self._decide(prepared, layout, where), where, block.position)
         self.detected[path] = {
             **file.detected(),
             "delimiter": layout.dialect.delimiter,
@@ -69,19 +71,23 @@ class Delimited(Reader):
             for detected in self.detected.values():
                 detected["decimal"] = ","
 
-    def _typed(self, table: Any, layout: Layout, where: Any) -> Any:
-        columns = {}
+    def _prepare(self, path: str, layout: Layout, block: Block) -> dict[str, tuple[Any, Attempt]]:
+        """Each column's cells, and a try at their values. Runs on threads, so decides nothing."""
+        table, columns = _parse(path, layout, block), {}
         for name, chunks in zip(layout.names, table.columns, strict=True):
-            if not self.options.wants(name):
-                continue
-            cells = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
-            if self.options.type_of(name) is None:
-                if words := self.options.missing_in(name):
+            if self.options.wants(name):
+                cells = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+                guess = self._guesses.get(name)
+                if guess and (words := self.options.missing_in(name)):
                     cells = blank_out(cells, words)
-                if name not in self._guesses:
-                    self._guesses[name] = Guess(name, self.options.decimal)
-                guess = self._guesses[name]
-                cells = guess.read(cells, where, layout.dialect.delimiter == ";")
+                columns[name] = cells, guess.attempt(cells) if guess else Attempt(None, cells)
+        return columns
+
+    def _decide(self, prepared: dict[str, tuple[Any, Attempt]], layout: Layout, where: Any) -> Any:
+        columns = {}
+        for name, (cells, attempt) in prepared.items():
+            if guess := self._guesses.get(name):
+                cells = guess.read(cells, attempt, where)
                 if guess.kind is EMPTY and name in layout.unnamed and not self.options.columns:
                     continue  # what a delimiter at the end of each line leaves
                 if guess.kind is EMPTY and name in self.options.fill:
@@ -90,19 +96,18 @@ class Delimited(Reader):
         return pa.table(columns)
 
 
-def _parsed_ahead(
-    path: str, layout: Layout, blocks: Iterator[Block]
-) -> Iterator[tuple[Block, Any]]:
-    threads = max(1, min(MAX_THREADS, pa.cpu_count()))
+def _ahead(work: Callable[[Block], Any], blocks: Iterator[Block]) -> Iterator[tuple[Block, Any]]:
+    """Each block with the result of `work`, which threads compute a few blocks in advance."""
+    threads = min(MAX_THREADS, pa.cpu_count())
     waiting: deque[tuple[Block, Future[Any]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         while True:
-            for block in islice(blocks, threads + 1 - len(waiting)):
-                waiting.append((block, pool.submit(_parse, path, layout, block)))
+            for block in islice(blocks, threads + 2 - len(waiting)):
+                waiting.append((block, pool.submit(work, block)))
             if not waiting:
                 return
-            block, cells = waiting.popleft()
-            yield block, cells.result()
+            block, result = waiting.popleft()
+            yield block, result.result()
 
 
 def _parse(path: str, layout: Layout, block: Block) -> Any:

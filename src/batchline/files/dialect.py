@@ -145,10 +145,10 @@ def _find_quotes(data: bytes, delimiter: str) -> tuple[np.ndarray, int | None]:
     quotes = np.flatnonzero(codes == ord('"'))
     beside = quotes + 1
     beside[::2] -= 2  # before the first byte comes the last, which is a line end
-    allowed = np.zeros(256, bool)
-    allowed[[*f'{delimiter}"\r\n'.encode()]] = True
-    stray = quotes[~allowed[codes[beside]]]
-    return quotes, int(stray[0]) if len(stray) else None
+    neighbours = codes.take(beside).tobytes()
+    if stray := neighbours.translate(None, f'{delimiter}"\r\n'.encode()):
+        return quotes, int(quotes[neighbours.index(stray[0])])
+    return quotes, None
 
 
 def _end_outside_quotes(data: bytes, quotes: np.ndarray) -> int:

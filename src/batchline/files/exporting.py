@@ -130,6 +130,6 @@ def _array(values: Any, missing: Array | None = None) -> Any:
 def _padding(column: Any) -> dict[bytes, str] | None:
     if not isinstance(column, Ragged):
         return None
-    pad_value = np.frombuffer(column._fill, column._values.gathered_dtype).item()
+    pad_value = np.frombuffer(column._fill, column._values.dtype).item()
     side = "left" if column._left else "right"
     return {PADDING_KEY: json.dumps({"pad_value": pad_value, "side": side})}

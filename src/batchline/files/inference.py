@@ -1,7 +1,7 @@
 """Choosing a type for each column of delimited text, from all of its cells."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
 
@@ -19,11 +19,23 @@ from batchline.files.cells import (
     tidy,
 )
 
+NUMBERS = (INTEGER, FLOAT, GROUPED, COMMA)
+GLANCE = 500
+"""So many cells usually answer a question that would be slow to put to all of them."""
+
 _NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
 _DECORATED = r"^[($€£]?-?\d[\d.,]* ?([)%$€£-]|[kcm]?[gm])$|^[$€£]\d[\d.,]*$"
+_DATE = (
+    r"^(\d\d?[./-]\d\d?[./-]\d{4}|\d{4}[./]\d\d?[./]\d\d?|\d\d?[ -]\pL{3,9}[ -]\d{4})( [\d:]+)?$"
+)
 _THOUSANDS = r"^[-+]?[1-9]\d{0,2}([.,]\d{3})+$"
 # Outside semicolon files, 3,14 may as well be a list of two labels. These may not.
 _SURE_COMMA = r"^-\d+,|,0\d|,\d{4}|\D\d{3},"
+
+
+class Attempt(NamedTuple):
+    kind: Kind | None
+    values: Any
 
 
 class Guess:
@@ -43,23 +55,29 @@ class Guess:
     def kind(self) -> Kind | None:
         return self._kinds[0] if self._kinds else None
 
-    def read(self, cells: Any, where: Callable[[int], str], semicolons: bool) -> Any:
+    def attempt(self, cells: Any) -> Attempt:
+        """The first of the remaining kinds that fits `cells`. Changes nothing."""
+        for kind in self._kinds:
+            if (values := kind.read(cells)) is not None:
+                return Attempt(kind, cells if kind is EMPTY else values)
+        return Attempt(None, cells)
+
+    def read(self, cells: Any, attempt: Attempt, where: Callable[[int], str]) -> Any:
         """The values of `cells`, after giving up each kind that they do not fit."""
         before = self.kind
-        self.semicolons |= semicolons
-        while self.kind is not None:
-            if (values := self.kind.read(cells)) is not None:
-                if self.kind.decimal and not self.proven:
-                    self._weigh_marks(cells, where)
-                self._has_digits = self._has_digits or (
-                    self.kind is not EMPTY and bool(pc.any(matches(cells, r"\d")).as_py())
-                )
-                return cells if self.kind is EMPTY else values
-            self._kinds.pop(0)
+        if attempt.kind and attempt.kind not in self._kinds:  # given up since the attempt
+            attempt = self.attempt(cells)
+        kind = attempt.kind
+        if kind is not before:
+            self._kinds = self._kinds[self._kinds.index(kind) :] if kind else []
             self.proven, self.doubt = False, ""
-        if before is not None:
+        if kind is None and before is not None:
             self._explain_text(cells, where, before)
-        return cells
+        for part in (cells[:GLANCE], cells) if kind in NUMBERS else ():
+            self._has_digits = self._has_digits or bool(pc.any(matches(part, r"\d")).as_py())
+            if kind is not INTEGER and not self.proven:
+                self._weigh_marks(part, where)
+        return attempt.values
 
     def settle(self) -> None:
         if self.kind is FLOAT and not self._has_digits:  # only words, such as nan and Infinity
@@ -80,24 +98,32 @@ class Guess:
             self.doubt = f"{where(row)}: {excerpt(cells[row].as_py())}"
 
     def _explain_text(self, cells: Any, where: Callable[[int], str], before: Kind) -> None:
-        """Have the user warned if only a few cells keep this from being a column of numbers."""
-        cells = tidy(cells)
-        numbers = matches(cells, _NUMBER)
-        numeric = before in (INTEGER, FLOAT, GROUPED, COMMA) and self._has_digits
-        if (
-            not numeric
-            and (pc.mean(pc.or_(numbers, matches(cells, _DECORATED))).as_py() or 0) <= 0.5
-        ):
+        """Have the user warned if this column looks as if it were meant to be numbers or dates."""
+        first, name = tidy(cells[:GLANCE]), excerpt(self.name)
+        if _mostly(first, _DATE):
+            row = pc.index(matches(first, _DATE), True).as_py()
+            self.warning = (
+                f"{where(row)}: column {name} is read as text, because the date "
+                f"{excerpt(first[row].as_py())} is not in ISO form. Give its format in types=, "
+                f"such as '%d/%m/%Y', or pass types={{{name}: str}} to confirm."
+            )
+        numeric = before in NUMBERS and self._has_digits
+        if not numeric and not _mostly(first, f"{_NUMBER}|{_DECORATED}"):
             return
+        numbers = matches(tidy(cells), _NUMBER)
         row = pc.index(numbers, False).as_py()
         if row < 0 and numeric:  # a code such as 007 is no surprise, unless it comes late
             row = first_misfit(cells, lambda part: before.read(part) is not None)
         if row >= 0:
             self.warning = (
-                f"{where(row)}: column {excerpt(self.name)} is read as text, because "
+                f"{where(row)}: column {name} is read as text, because "
                 f"{excerpt(cells[row].as_py())} is not a plain number. List it in missing= if it "
-                f"stands for no value, or pass types={{{excerpt(self.name)}: str}} to confirm."
+                f"stands for no value, or pass types={{{name}: str}} to confirm."
             )
+
+
+def _mostly(cells: Any, pattern: str) -> bool:
+    return bool((pc.mean(matches(cells, pattern)).as_py() or 0) > 0.5)
 
 
 def settle_decimal_mark(guesses: Mapping[str, Guess]) -> None:

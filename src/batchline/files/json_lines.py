@@ -120,13 +120,12 @@ class JsonLines(Reader):
                 if self.options.wants(key)
             }
         self._find_text_keys(path, records)
-        lines = [
-            json.dumps({key: self._stored(key, value) for key, value in record.items()})
-            for record in records.values()
-        ]
+        rows = [{key: self._stored(key, row[key]) for key in row} for row in records.values()]
+        # pyarrow finds the types. It refuses the NaN and Infinity that Python writes.
+        lines = [json.dumps(row) for row in rows]
+        lines = [_finite(line) if "NaN" in line or "Infinity" in line else line for line in lines]
         try:
-            data = "\n".join(lines or ["{}"]).encode()
-            table, self._schema = self._parse(path, block.line, data)
+            table, self._schema = self._parse(path, block.line, "\n".join(lines or ["{}"]).encode())
         except pa.ArrowException:
             raise self._conflict(path, [*records], lines) from None
         for name in table.column_names:
@@ -136,7 +135,7 @@ class JsonLines(Reader):
                         f"{path}, line {line}: {excerpt(name)} holds an integer that a float would "
                         f"round. Keep it as text with types={{{excerpt(name)}: str}}."
                     )
-        return table.slice(0, len(records))
+        return pa.Table.from_pylist(rows, self._schema)
 
     def _find_text_keys(self, path: str, records: dict[int, dict[str, Any]]) -> None:
         """Mark the keys that mix numbers with words, or whose integers fit no type."""
@@ -231,6 +230,10 @@ def _load(text: bytes, where: str) -> dict[str, Any]:
         f"{where}: {excerpt(text[:200].decode(errors='replace').strip())} is not a JSON Lines "
         f"record ({reason}). Each line must hold one whole object."
     )
+
+
+def _finite(line: str) -> str:
+    return re.sub(rf"({_STRING.pattern.decode()})|NaN|Infinity", lambda m: m[1] or "0.5", line)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

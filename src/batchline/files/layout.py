@@ -101,7 +101,7 @@ def _find_delimiter(data: bytes, tabs: bool) -> str:
     if tabs and b"\t" in sample:
         return "\t"
     # A tie goes to the earlier: commas also turn up in text and numbers, and tabs hardly ever do.
-    scores = {delimiter: agreement(delimiter) for delimiter in "\t;,|"}
+    scores = {mark: agreement(mark) if mark.encode() in sample else 0 for mark in "\t;,|"}
     best = max(scores, key=scores.__getitem__)
     if tabs and scores[best] < 2:
         return "\t"
@@ -109,10 +109,11 @@ def _find_delimiter(data: bytes, tabs: bool) -> str:
 
 
 def _is_spaced(data: bytes, delimiter: str) -> bool:
-    """Whether a space follows every delimiter of the first two lines."""
-    lines = re.sub(rb'"[^"]*"', b"x", data[:SAMPLE_BYTES]).split(b"\n", 2)[:2]
-    mark, text = delimiter.encode(), b"\n".join(lines)
-    return mark in lines[0] and mark not in b" \t" and text.count(mark) == text.count(mark + b" ")
+    """Whether the first two lines have a space after every delimiter that no quote follows."""
+    lines = re.sub(rb'"[^"]*"', b'"', data[:SAMPLE_BYTES]).split(b"\n", 2)[:2]
+    mark = delimiter.encode()
+    tight = re.search(re.escape(mark) + rb'[^ "]', b"\n".join(lines))
+    return mark not in b" \t" and mark + b" " in lines[0] and not tight
 
 
 def _below_title(file: TextFile, top: Block, records: list[Record]) -> Record:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from batchline.files.base import Piece, Reader
 from batchline.files.encodings import announced_encoding, has_utf8, legacy_encoding
 
-BLOCK_BYTES = 4 << 20
+BLOCK_BYTES = 2 << 20
 MAX_ROW_BYTES = 64 << 20
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save it as CSV",
@@ -56,20 +56,22 @@ class TextFile:
         self.encoding, line, rest, only_cr = self._given, 1, b"", None
         try:
             for data, position, last in self._chunks():
-                data = rest + data
-                if only_cr is None and (b"\n" in data or b"\r" in data[:-1] or last):
-                    only_cr = b"\n" not in data and b"\r" in data
+                if only_cr is None:  # no line has ended yet
+                    data, rest = rest + data, b""
+                    if b"\n" in data or b"\r" in data[:-1] or last:
+                        only_cr = b"\n" not in data and b"\r" in data
                 if only_cr:
                     data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-                if last and data and not data.endswith(b"\n"):
+                if last and (rest or data) and not data.endswith(b"\n"):
                     data += b"\n"
                 end = data.rfind(b"\n") + 1
-                self.check_row(data.find(b"\n") if end else len(data), line)
-                data, rest = data[:end], data[end:]
-                if data:
-                    block = Block(self._as_utf8(data, line), line, position)
-                    yield block
-                    line += count_lines(block.data)
+                self.check_row(len(rest) + (data.find(b"\n") if end else len(data)), line)
+                if not end:
+                    rest += data
+                    continue
+                block = Block(self._as_utf8(rest + memoryview(data)[:end], line), line, position)
+                yield block
+                line, rest = line + count_lines(block.data), data[end:]
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ValueError(
                 f"{self.path}, line {line} or later: the gzip data is cut short or damaged "

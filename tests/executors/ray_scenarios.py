@@ -230,7 +230,7 @@ def test_a_removed_node_is_survived_with_no_room_to_spare(cluster, monkeypatch):
     delivered = [next(iterator) for _ in range(4)]
     assert node.node_id in {where for _, _, where in delivered}
     monkeypatch.setattr(executor, "_PLACEMENT_S", 1)
-    cluster.remove_node(node, allow_graceful=False)
+    cluster.remove_node(node)
     with pytest.warns(UserWarning) as warnings:
         for item in iterator:
             delivered.append(item)

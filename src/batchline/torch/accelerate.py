@@ -16,7 +16,6 @@ from batchline.engine.ordering import is_planned
 from batchline.engine.plans import Shard, key_list
 from batchline.errors import warn
 from batchline.torch.loader import DataLoader
-from batchline.torch.relay import shards_itself
 
 __all__ = ["prepare"]
 
@@ -45,7 +44,7 @@ def prepare(accelerator: Accelerator, loader: DataLoader[Any]) -> Any:
     if getattr(loader, "_is_accelerate_prepared", False):
         return accelerator.prepare(loader)
     place = _data_parallel_place(accelerator)
-    if shards_itself(loader._ordering.sampler):
+    if loader._ordering.by_rank:
         prepared = _Prepared(accelerator, loader)
     elif loader.seed is not None:
         prepared = _Prepared(accelerator, _sharded(loader, place, accelerator.split_batches))
@@ -187,7 +186,7 @@ def _rows_in_short_step(loader: DataLoader[Any]) -> int:
     ordering, (epoch, cursor) = loader._ordering, loader._progress.upcoming
     world_size = loader._my_shard().world_size
     if loader.seed is None or world_size == 1 or loader.drop_last:
-        return -1 if shards_itself(ordering.sampler) else 0
+        return -1 if ordering.by_rank else 0
     try:
         total = len(loader.dataset) if loader._is_stream else ordering.count(loader.seed, epoch)
     except (NotImplementedError, TypeError):

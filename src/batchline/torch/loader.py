@@ -29,7 +29,6 @@ from batchline.torch.relay import (
     is_recorder,
     recognise,
     record_own_share,
-    shards_itself,
 )
 
 T_co = TypeVar("T_co", covariant=True)
@@ -140,8 +139,6 @@ class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
         self.shuffle_buffer, self.vectorize, self.device = shuffle_buffer, vectorize, device
         if seed is not None and generator is not None:
             raise ValueError("seed= and generator= would both decide the order: give only one")
-        if shard and (shards_itself(sampler) or shards_itself(batch_sampler)):
-            raise ValueError("shard= and a DistributedSampler would shard twice: give only one")
         if device is not None:
             torch.device(device)  # refuses a misspelt one now
         self._set_up(
@@ -165,12 +162,12 @@ class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
         if self.num_workers and self.prefetch_factor is not None and self.prefetch_factor <= 0:
             raise AssertionError("prefetch_factor must be at least 1")
         if self.seed is not None:
-            return super().__iter__()
+            return self.sampler.watching(super().__iter__())  # type: ignore[union-attr]
         started = perf_counter()
         crew, feed = self._unseeded_feed()
         iterator = self._new_iterator(feed, perf_counter() - started)
         if crew is self._iterator:  # as in torch, persistent workers have one iterator
-            if earlier := crew.iterator and crew.iterator():
+            if (earlier := crew.iterator and crew.iterator()) is not None:
                 earlier.__dict__, iterator.__dict__ = iterator.__dict__, earlier.__dict__
                 iterator = earlier
             crew.iterator = weakref.ref(iterator)
@@ -243,10 +240,10 @@ class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        if self.seed is None and self._ordering.foreign and state["cursor"]:
-            # Only its length tells that a foreign sampler has given its last batch.
+        if self.seed is None and state["cursor"] and (self._ordering.foreign or self._is_stream):
+            # Only its length tells that a foreign sampler or a stream has given its last batch.
             with suppress(NotImplementedError, TypeError), preserved_globals():
-                if state["cursor"] == len(self):
+                if (self._streamed if self._is_stream else state["cursor"]) == len(self):
                     state.update(epoch=state["epoch"] + 1, cursor=0)
         return state
 
@@ -258,6 +255,8 @@ class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
             # unasked, also into a run that goes on with another dataset or on more devices.
             identity = {**state, "seed": None}
         super()._load_state(state, identity)
+        if self.seed is not None:
+            self.sampler.note_load()  # type: ignore[union-attr]
 
     def _my_shard(self) -> Shard:
         return Shard() if is_recorder(self.batch_sampler) else super()._my_shard()
@@ -265,7 +264,7 @@ class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
     def _check_source(self) -> None:
         # Lightning's `predict` passes on the batches that the first loader was checked for,
         # unless it has sharded them.
-        if not is_recorder(self.batch_sampler) or shards_itself(self.batch_sampler):
+        if not is_recorder(self.batch_sampler) or self._ordering.by_rank:
             super()._check_source()
 
     def _is_plain(self) -> bool:

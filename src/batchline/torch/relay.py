@@ -5,12 +5,14 @@ with it, they wrap that sampler and build the loader again. Nothing here imports
 """
 
 import copy
+import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import distributed
 from torch.utils.data import BatchSampler, DistributedSampler, Sampler, SequentialSampler
 
+from batchline.engine.iterator import LoaderIterator
 from batchline.engine.ordering import Ordering
 from batchline.engine.plans import Shard, key_list
 from batchline.engine.progress import Progress
@@ -30,6 +32,8 @@ class Relay(Sampler[Any]):
         self.ordering, self.progress, self.report, self.seed = ordering, progress, report, seed
         self.data_source = ordering.dataset
         self.alike_on_all_ranks = False
+        self._lightning_resumes = False
+        self._resumed: LoaderIterator | None = None
         self._rows = ordering
         if ordering.whole_batches:  # beside a batch sampler of any other kind, torch's is unused
             inner = ordering.sampler.sampler if type(ordering.sampler) is BatchSampler else None
@@ -37,6 +41,15 @@ class Relay(Sampler[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Only moves forward, since some trainers count from 0 again after a resume."""
+        resumed, self._resumed = self._resumed, None
+        if (
+            resumed is not None
+            and resumed._claim is None
+            and self.progress.upcoming == (epoch + 1, 0)
+        ):
+            # With max_steps, Lightning re-enters an epoch that its checkpoint had finished, for
+            # one more batch. That would be the next epoch's first, and the rest would be lost.
+            resumed._over = True
         self.progress.move_forward(epoch)
         if self.alike_on_all_ranks and (ranks := _world_size()) > 1:
             self.alike_on_all_ranks = False
@@ -44,6 +57,17 @@ class Relay(Sampler[Any]):
                 f"Nothing shards this loader, so all {ranks} ranks get the same batches. Give it "
                 "shard=True, or shard=(0, 1) if each rank should read the whole of its dataset."
             )
+
+    def note_load(self) -> None:
+        """Only a state that Lightning itself restores counts its epochs as Lightning does."""
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+        self._lightning_resumes = "_load_combined_loader_states" in callers
+
+    def watching(self, iterator: LoaderIterator) -> LoaderIterator:
+        """`iterator`, remembered if Lightning resumes with it: it names the epoch afterwards."""
+        if self._lightning_resumes:
+            self._lightning_resumes, self._resumed = False, iterator
+        return iterator
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -69,7 +93,7 @@ def install_relay(loader: Any) -> None:
     ordering, batches = loader._ordering, loader.batch_sampler
     plain_batches = type(ordering.sampler) is BatchSampler and ordering.whole_batches
     kind = _Unused if ordering.whole_batches and not plain_batches else Relay
-    if loader.shard or shards_itself(ordering.sampler):
+    if loader.shard or ordering.by_rank:
         kind = _Sharded
     relay = kind(ordering, loader._progress, loader._report, loader.seed)
     # Through `vars`, since torch freezes these attributes and Lightning replays assignments.
@@ -84,13 +108,6 @@ def install_relay(loader: Any) -> None:
     # A sampler from elsewhere may shard in a way that cannot be seen.
     order = batches._batch_sampler.ordering if is_recorder(batches) else ordering
     relay.alike_on_all_ranks = kind is not _Sharded and not order.foreign
-
-
-def shards_itself(sampler: object) -> bool:
-    """Whether `sampler`, or the one that it makes batches of, gives each rank its own rows."""
-    return any(
-        hasattr(part, "num_replicas") for part in (sampler, getattr(sampler, "sampler", None))
-    )
 
 
 class Rebuild(NamedTuple):

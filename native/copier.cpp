@@ -88,7 +88,35 @@ nb::object storage_address_of(PyArrayObject* array) {
   return owner.attr("untyped_storage")().attr("data_ptr");
 }
 
+NB_INLINE void prefetch_bytes(const char* from, int64_t bytes) {
+  const auto first = reinterpret_cast<uintptr_t>(from);
+  const uintptr_t end = first + std::min(bytes, kPrefetchBytes);
+  for (uintptr_t line = first - first % kCacheLine; line < end; line += kCacheLine)
+    prefetch(reinterpret_cast<const void*>(line));
+}
+
+NB_INLINE void gather_rows(const Chunk& chunk, const Integers& indices, char* to, int64_t bytes) {
+  const char* const data = chunk.data;
+  const int64_t count = indices.size(), rows = chunk.rows, stride = chunk.stride;
+  const auto row = [&](int64_t i) { return data + checked_row(indices[i], rows) * stride; };
+  for (int64_t i = 0, ahead = 0; i < count; ++i) {
+    for (; bytes > 8 && ahead < std::min<int64_t>(i + kPrefetchSpans, count); ++ahead)
+      prefetch_bytes(row(ahead), bytes);
+    std::memcpy(to + i * bytes, row(i), bytes);
+  }
+}
+
 }  // namespace
+
+bool gather_directly(const Chunk& chunk, const Integers& indices, char* to) {
+  const int64_t bytes = chunk.row_items * chunk.item_bytes;
+  if (!chunk.plain_rows || !bytes || indices.size() >= kReleaseGilBytes / bytes) return false;
+  if (chunk.storage_address.is_valid()) chunk.follow_tensor();
+  if (bytes == 8) gather_rows(chunk, indices, to, 8);  // a constant size spares a label the call
+  else if (bytes == 4) gather_rows(chunk, indices, to, 4);
+  else gather_rows(chunk, indices, to, bytes);
+  return true;
+}
 
 Chunk::Chunk(nb::handle source, bool widen) : array(private_view(source)) {
   PyArrayObject* view = as_array(array);
@@ -179,10 +207,7 @@ void Copier::run(size_t begin, size_t end) const {
 NB_INLINE void Copier::prefetch_span(const Span& span) const {
   if (!span.chunk) return;
   const int64_t stored = span.rows * span.chunk->row_items * span.chunk->item_bytes;
-  const auto first = reinterpret_cast<uintptr_t>(span.from);
-  const uintptr_t end = first + std::min(stored, kPrefetchBytes);
-  for (uintptr_t line = first - first % kCacheLine; line < end; line += kCacheLine)
-    prefetch(reinterpret_cast<const void*>(line));
+  prefetch_bytes(span.from, stored);
 }
 
 NB_INLINE void Copier::copy_span(const Span& span) const {

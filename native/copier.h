@@ -35,6 +35,10 @@ struct Chunk {
   CopyItems copy_items;
 };
 
+// Copies single rows of `chunk` without planning, which would take most of a small gather's time.
+// Does nothing and returns false unless the rows are plain and the gather is small.
+bool gather_directly(const Chunk& chunk, const Integers& indices, char* to);
+
 // Collects spans whose bounds the caller has checked, then copies them: with prefetching, without
 // the GIL if they are large, and on several threads if they are very large.
 class Copier {
@@ -67,7 +71,7 @@ class Copier {
   static constexpr size_t kMaxSpans = 1 << 16;  // bounds the memory that planning takes
 
   void add(const Chunk* chunk, const char* from, char* to, int64_t rows) {
-    spans_.push_back({chunk, from, to, rows});
+    spans_.emplace_back() = {chunk, from, to, rows};
     rows_ += rows;
     if (spans_.size() == kMaxSpans) finish();
   }

@@ -41,6 +41,7 @@ nb::object Store::take(nb::handle given) const {
   const Integers indices(given);
   nb::object out = empty(dtype_, {indices.size()}, row_shape_);
   char* to = data_of(out);
+  if (chunks_.size() == 1 && gather_directly(chunks_[0], indices, to)) return out;
   Copier copier(indices.size(), row_bytes_);
   for (int64_t i = 0; i < indices.size(); ++i) {
     const int64_t row = checked_row(indices[i], rows());

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,22 +97,41 @@ def to_tensors(batch: Any) -> Any:
 
     Times become int64 counts of their unit, and arrays of text or objects become lists.
     """
-    kind = type(batch)
-    if kind is np.ndarray:
-        try:
-            return loaded_torch().from_numpy(batch)
-        except (TypeError, ValueError):
-            return _unusual_to_tensor(batch)
-    if kind is dict:
-        return {name: to_tensors(item) for name, item in batch.items()}
-    if kind is Padded:
-        return tuple.__new__(Padded, map(to_tensors, batch))
-    if kind is tuple:
-        return tuple(map(to_tensors, batch))
-    if kind is loaded_torch().Tensor:
-        return batch
-    items = None if is_text(batch) else children(batch)
-    return batch if items is None else rebuild(batch, [to_tensors(item) for item in items])
+    return tensor_converter()(batch)
+
+
+@cache
+def tensor_converter() -> Callable[[Any], Any]:
+    """`to_tensors`, with torch looked up once. Converting can cost a small batch half its time."""
+    from_numpy, tensor, array, new = (
+        loaded_torch().from_numpy,
+        loaded_torch().Tensor,
+        np.ndarray,
+        tuple.__new__,
+    )
+
+    def convert(batch: Any) -> Any:
+        kind = type(batch)
+        if kind is array:
+            try:
+                return from_numpy(batch)
+            except (TypeError, ValueError):
+                return _unusual_to_tensor(batch)
+        if kind is tensor:
+            return batch
+        if kind is Padded:
+            values, lengths, mask = batch
+            if type(lengths) is type(mask) is array:
+                return new(Padded, (convert(values), from_numpy(lengths), from_numpy(mask)))
+            return new(Padded, (convert(values), convert(lengths), convert(mask)))
+        if kind is dict:
+            return {name: convert(item) for name, item in batch.items()}
+        if kind is tuple:
+            return tuple([convert(item) for item in batch])
+        items = None if is_text(batch) else children(batch)
+        return batch if items is None else rebuild(batch, [convert(item) for item in items])
+
+    return convert
 
 
 def _unusual_to_tensor(array: Any) -> Any:

@@ -147,6 +147,13 @@ def test_a_changed_collation_table_is_obeyed(monkeypatch):
     check_parity(TENSORS, {"batch_size": 5})
 
 
+def test_new_types_in_the_collation_table_stop_no_gather(monkeypatch):
+    monkeypatch.setitem(default_collate_fn_map, Eager, len)  # as importing tensordict does
+    loader = DataLoader(TENSORS, 5)
+    list(loader)
+    assert loader.report().reason is None
+
+
 def test_the_signature_extends_torchs():
     def parameters(kind):
         return [(p.name, p.kind, p.default) for p in inspect.signature(kind).parameters.values()]

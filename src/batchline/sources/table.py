@@ -79,6 +79,8 @@ class Table(Source):
         except Exception as error:
             annotate(error, f"(in column {name!r})")
             raise
+        if type(self._form) is tuple:
+            return (*batch.values(),)
         return batch if self._form is None else rebuild(self._form, [*batch.values()])
 
     def __getitem__(self, key: Any) -> Any:

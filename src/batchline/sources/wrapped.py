@@ -12,7 +12,7 @@ import numpy as np
 from batchline.kernels import Indices, Store, lookup
 from batchline.sources.base import Source, Work, takes_batches
 from batchline.sources.dense import dense_column
-from batchline.structure import is_text, to_tensors
+from batchline.structure import is_text, tensor_converter
 from batchline.tensors import is_plain_tensor, is_tensor, loaded_torch
 
 
@@ -91,13 +91,14 @@ class Wrapped:
         self.has_sources = False
         source = self._wrap(dataset)
         self._take, self.work = source.take, source._work()
+        self._convert = tensor_converter() if self.has_sources and tensors else None
 
     def take(self, indices: Indices) -> Any:
         for owner, name, value in self._relied_on:
             if getattr(owner, name) is not value:
                 raise Declined(f"{type(owner).__name__}.{name} was replaced during the epoch")
-        if self.has_sources and self._tensors:
-            return to_tensors(self._take(indices))
+        if self._convert:
+            return self._convert(self._take(indices))
         return self._take(indices)
 
     def _wrap(self, dataset: Any) -> Source:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import default_collate, default_convert
 from torch.utils.data._utils import collate as stock
@@ -15,6 +16,8 @@ from batchline.sources.base import Rows, Source, Work, takes_batches
 from batchline.sources.wrapped import Declined, Wrapped
 from batchline.structure import to_tensors
 from batchline.tensors import is_plain_tensor
+
+_ROW_TYPES = torch.Tensor, np.ndarray, np.generic, bool, float, str, bytes, tuple, list, dict
 
 
 def collate(samples: Any) -> Any:
@@ -97,9 +100,13 @@ def _can_share(sample: Any, first: torch.Tensor) -> bool:
 
 
 def _collation_is_extended() -> bool:
-    ours = (stock.__name__, __name__)
+    """Whether someone has taught torch to collate, in a new way, a type that a gathered row has."""
     return any(
-        getattr(fn, "__module__", "") not in ours for fn in stock.default_collate_fn_map.values()
+        issubclass(kind, (np.generic, tuple, list, dict))
+        or any(issubclass(row, kind) for row in _ROW_TYPES)
+        for kinds, function in stock.default_collate_fn_map.items()
+        if getattr(function, "__module__", "") not in (stock.__name__, __name__)
+        for kind in (kinds if isinstance(kinds, tuple) else [kinds])
     )
 
 

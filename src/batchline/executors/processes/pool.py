@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import re
 import select
 import signal
 import socket
@@ -20,6 +21,14 @@ from batchline.executors.processes.transport import MAX_LOANS, Parcel, Unpacker
 from batchline.executors.processes.worker import STACK_SIGNAL, serve
 
 _CHECK_EVERY_S = 0.25  # a grandchild can hold a dead worker's socket open, so look at it too
+_NOT_THE_JOB = re.compile(
+    r"""
+    Thread.*\n (?:\ .*\n)*? .*in\ _follow_parent\n (?:\ .*\n)*  # the watchdog's stack
+    | .*processes/worker\.py.*in\ serve\n (?:\ .*\n)*           # frames inherited from the parent
+    | Extension\ modules:.*
+    """,
+    re.VERBOSE,
+)
 
 
 class Processes(Executor):
@@ -87,9 +96,7 @@ class Processes(Executor):
     def stack(self, worker: int) -> str:
         stuck = self._workers[worker]
         os.kill(stuck.process.pid, STACK_SIGNAL)
-        threads = stuck.read_stacks(wait_s=1).split("\n\n")
-        shown = [thread for thread in threads if "in _follow_parent" not in thread]
-        return "\n\n".join(shown).strip() or "(it has not finished starting, or is stopped)"
+        return stuck.read_stacks(wait_s=1) or "(it has not finished starting, or is stopped)"
 
     def close(self, wait: bool = True) -> None:
         self.closed = True
@@ -102,7 +109,8 @@ class _Worker:
 
     def __init__(self, context: Any, job: Job, seat: Seat, slots: int) -> None:
         self.number, self.parent, self.unpacker = seat.worker, os.getpid(), Unpacker()
-        (ours, theirs), (self._stacks, their_stacks) = socket.socketpair(), socket.socketpair()
+        ours, theirs = socket.socketpair()
+        self._stacks, their_stacks = multiprocessing.Pipe(duplex=False)
         ours.setblocking(False)
         self.channel = Channel(ours)
         _all_workers.add(self)
@@ -136,12 +144,10 @@ class _Worker:
     def read_stacks(self, wait_s: float = 0) -> str:
         """What the worker has written of its threads' stacks, when asked or as it crashed."""
         text = b""
-        self._stacks.settimeout(wait_s)
-        with suppress(OSError):
-            while data := self._stacks.recv(1 << 16):
-                text += data
-                self._stacks.settimeout(min(wait_s, 0.05))
-        return text.decode(errors="replace")
+        while self._stacks.poll(wait_s) and (data := os.read(self._stacks.fileno(), 1 << 16)):
+            text += data
+            wait_s = min(wait_s, 0.05)
+        return _NOT_THE_JOB.sub("", text.decode(errors="replace")).strip()
 
     def wait(self, deadline: float) -> None:
         while self.process.is_alive() and time.monotonic() < deadline:

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
 from batchline.executors.base import GRACE_S, Failure, Job, Seat, started
@@ -21,13 +22,14 @@ STACK_SIGNAL = signal.SIGURG  # ignored by default, so it cannot kill a worker t
 
 
 def serve(
-    job: Job | None, seat: Seat, slots: int, connection: socket.socket, stacks: socket.socket
+    job: Job | None, seat: Seat, slots: int, connection: socket.socket, stacks: Connection
 ) -> None:
     """Answer messages until the connection closes. With no `job`, the first message brings it."""
     gc.freeze()  # collecting inherited objects would copy their pages, and run their finalisers
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the parent to act on
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.set_blocking(stacks.fileno(), False)  # a dying worker must not wait for a reader
     faulthandler.enable(stacks.fileno(), all_threads=False)
     faulthandler.register(STACK_SIGNAL, stacks.fileno())
     threading.Thread(target=_follow_parent, args=(connection.dup(),), daemon=True).start()

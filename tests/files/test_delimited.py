@@ -162,11 +162,19 @@ def test_types_are_inferred(read, tmp_path, cells, values, dtype):
     assert bl.read(tmp_path / "data.csv").take([0])["x"].dtype == dtype
 
 
-@pytest.mark.parametrize("cell", ["01/02/2024", "2.1.2024 10:30", "2 Jan 2024", "(1.5)", "5 kg"])
+@pytest.mark.parametrize(
+    "cell", ["01/02/2024", "2.1.2024 10:30", "2 Jan 2024", "(1.5)", "5 kg", "\uff11\uff12"]
+)
 def test_what_only_looks_like_a_date_or_a_number_is_text_with_a_warning(read, cell):
     with pytest.warns(UserWarning, match=f"line 2: .*{re.escape(cell)}.*types="):
         assert read(f"x,n\n{cell},1\n")["x"] == [cell]
     assert read(f"x,n\n{cell},1\n", types={"x": str})["x"] == [cell]
+
+
+def test_a_row_of_totals_is_kept_and_pointed_out(read):
+    with pytest.warns(UserWarning, match="line 4: 'Total' looks like a row of totals"):
+        assert read("x,n\na,1\nb,2\nTotal,3\n")["n"] == [1, 2, 3]
+    assert read("x,n\na,1\nTotal,3\n", types={"x": str})["n"] == [1, 3]
 
 
 def test_a_large_id_beside_a_gap_stays_exact(read):

@@ -95,7 +95,7 @@ class Reader(ABC):
         self.detected: dict[str, dict[str, Any]] = {}
         """For each file, what was found out about it."""
         self.warnings: dict[str, str] = {}
-        """For some columns, what the user should know about their type."""
+        """For some columns and files, what the user should know about them."""
         self.mapped: dict[str, Array] = {}
         """The files that pieces point into."""
         self._first: tuple[str, Sequence[str]] | None = None

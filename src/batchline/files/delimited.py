@@ -1,5 +1,6 @@
 """CSV and TSV. pyarrow cuts blocks into cells of text, and types are chosen afterwards."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,11 +17,12 @@ from batchline.files.base import Options, Piece, Reader, excerpt, printable
 from batchline.files.casting import blank_out
 from batchline.files.cells import EMPTY
 from batchline.files.dialect import Record
-from batchline.files.inference import Attempt, Guess, settle_decimal_mark
+from batchline.files.inference import NUMBERS, Attempt, Guess, settle_decimal_mark
 from batchline.files.layout import SAMPLE_BYTES, Layout, find_layout
 from batchline.files.text import Block, TextFile, count_lines
 
 MAX_THREADS = 8
+_TOTAL = re.compile(r"(?i) *((grand )?totals?|sum|summe|gesamt|totale|合计|总计):? *")
 
 
 class Delimited(Reader):
@@ -46,10 +48,15 @@ class Delimited(Reader):
             if options.wants(name) and options.type_of(name) is None:
                 guess = self._guesses.setdefault(name, Guess(name, options.decimal))
                 guess.semicolons |= layout.dialect.delimiter == ";"
+        last: Piece | None = None
         blocks = layout.dialect.whole_rows(file, chain([top.after(layout.start)], blocks))
         for block, prepared in _ahead(partial(self._prepare, path, layout), blocks):
             where = partial(_where, path, layout, block)
-            yield Piece(self._decide(prepared, layout, where), where, block.position)
+            piece = Piece(self._decide(prepared, layout, where), where, block.position)
+            last = piece if len(piece.table) else last
+            yield piece
+        if last:
+            self._look_for_totals(path, last)
         self.detected[path] = {
             **file.detected(),
             "delimiter": layout.dialect.delimiter,
@@ -70,6 +77,17 @@ class Delimited(Reader):
         if any(guess.kind and guess.kind.decimal == "," for guess in self._guesses.values()):
             for detected in self.detected.values():
                 detected["decimal"] = ","
+
+    def _look_for_totals(self, path: str, last: Piece) -> None:
+        """Spreadsheets often end in a row of sums, which would pass for a sample."""
+        row, name = len(last.table) - 1, last.table.column_names[0]
+        label = last.table[name][row].as_py()
+        numbers = any(guess.kind in NUMBERS for guess in self._guesses.values())
+        if numbers and name in self._guesses and _TOTAL.fullmatch(str(label)):
+            self.warnings[path] = (
+                f"{last.where(row)}: {excerpt(label)} looks like a row of totals. If it is, drop "
+                f"it with select(slice(-1)). If not, pass types={{{excerpt(name)}: str}}."
+            )
 
     def _prepare(self, path: str, layout: Layout, block: Block) -> dict[str, tuple[Any, Attempt]]:
         """Each column's cells, and a try at their values. Runs on threads, so decides nothing."""

@@ -28,7 +28,7 @@ FORMATS = tuple(dict.fromkeys(EXTENSIONS.values()))
 def find_files(paths: Path | Iterable[Path]) -> list[str]:
     """The files that a path, a pattern or a list of them names. Matches come in natural order."""
     files = []
-    for path in map(os.fspath, [paths] if isinstance(paths, str | os.PathLike) else paths):
+    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
         path = os.path.expanduser(path)
         found = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
         if not found:

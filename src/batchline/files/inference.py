@@ -24,7 +24,7 @@ GLANCE = 500
 """So many cells usually answer a question that would be slow to put to all of them."""
 
 _NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
-_DECORATED = r"^[($€£]?-?\d[\d.,]* ?([)%$€£-]|[kcm]?[gm])$|^[$€£]\d[\d.,]*$"
+_DECORATED = r"^[($€£]?-?\d[\d.,]* ?([)%$€£-]|[kcm]?[gm])$|^[$€£]\d[\d.,]*$|^[\x{FF0D}-\x{FF19}]+$"
 _DATE = (
     r"^(\d\d?[./-]\d\d?[./-]\d{4}|\d{4}[./]\d\d?[./]\d\d?|\d\d?[ -]\pL{3,9}[ -]\d{4})( [\d:]+)?$"
 )
@@ -115,10 +115,11 @@ class Guess:
         if row < 0 and numeric:  # a code such as 007 is no surprise, unless it comes late
             row = first_misfit(cells, lambda part: before.read(part) is not None)
         if row >= 0:
+            header = " If this line is a header, pass skip_rows=." * (row == 0 and not numeric)
             self.warning = (
                 f"{where(row)}: column {name} is read as text, because "
                 f"{excerpt(cells[row].as_py())} is not a plain number. List it in missing= if it "
-                f"stands for no value, or pass types={{{name}: str}} to confirm."
+                f"stands for no value, or pass types={{{name}: str}} to confirm.{header}"
             )
 
 

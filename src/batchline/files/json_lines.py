@@ -15,7 +15,7 @@ from pyarrow import types
 
 from batchline.files.base import Options, Piece, Reader, excerpt, printable
 from batchline.files.casting import arrow_type, blank_out, is_text
-from batchline.files.text import Block, TextFile
+from batchline.files.text import Block, TextFile, count_lines
 from batchline.sources.arrow import EXACT_IN_FLOAT
 
 MAX_DEPTH = 32
@@ -36,6 +36,7 @@ class JsonLines(Reader):
         self._schema = pa.schema([])
         self._as_text: set[str] = set()  # keys whose values are kept as they were written
         self._keys: dict[str, set[str]] = {}  # for each file
+        self._spellings: set[bytes] = set()  # of the keys at every depth
 
     def pieces(self, path: str) -> Iterator[Piece]:
         file, keys = TextFile(path, self.options.encoding), self._keys.setdefault(path, set())
@@ -94,20 +95,24 @@ class JsonLines(Reader):
 
     def _parse(self, path: str, line: int, data: bytes) -> tuple[Any, Any]:
         """A table, and its schema: the one so far, widened if `data` needs it."""
+        self._check_cells(path, line, data)
         try:
             return _read(data, self._schema, "error"), self._schema
         except pa.ArrowInvalid:
-            pass
-        if (keys := len({*_KEY.findall(data)})) * data.count(b"\n") > MAX_CELLS:
-            raise ValueError(
-                f"{path}, line {line} and on: the records have {keys:,} different keys, too many "
-                "for columns. Store such objects as lists, or as text."
-            )
+            self._spellings.update(_KEY.findall(data))
+        self._check_cells(path, line, data)
         found = [
             field.with_type(_untimed(field.type)) for field in _read(data, None, "infer").schema
         ]
         schema = pa.unify_schemas([self._schema, pa.schema(found)], promote_options="permissive")
         return _read(data, schema, "error"), schema
+
+    def _check_cells(self, path: str, line: int, data: bytes) -> None:
+        if len(self._spellings) * count_lines(data) > MAX_CELLS:
+            raise ValueError(
+                f"{path}, line {line} and on: the records have {len(self._spellings):,} different "
+                "keys, too many for columns. Store such objects as lists, or as text."
+            )
 
     def _parse_by_line(self, path: str, block: Block) -> Any:
         """Mend what can be mended, and name the line of what cannot."""

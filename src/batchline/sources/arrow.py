@@ -31,13 +31,13 @@ _BINARY = (pa.binary(), pa.large_binary())
 def columns_of(data: Any) -> tuple[dict[str, Source], Indices | None]:
     """The columns of a table, a frame or a Hugging Face dataset, and the rows that it selects."""
     rows = None
-    if isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ())):
+    if _is_a(data, "datasets", "Dataset"):
         if data.format["type"] == "custom":
             warn("This dataset's transform is not applied. Pass it as batch_transform= instead.")
         if data._indices is not None:  # shuffle, filter and select leave `.data` as it was
             rows = data._indices.column(0).to_numpy().astype(np.int64)
         data = data.data.table
-    elif isinstance(data, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+    elif _is_a(data, "pandas", "DataFrame"):
         named = any(name is not None for name in data.index.names)
         data = pa.Table.from_pandas(data, preserve_index=named)
     elif not is_arrow(data):
@@ -50,8 +50,12 @@ def columns_of(data: Any) -> tuple[dict[str, Source], Indices | None]:
 
 def is_arrow(data: Any) -> bool:
     """Whether `columns_of` takes `data`."""
-    dataset = getattr(sys.modules.get("datasets"), "Dataset", ())
-    return hasattr(data, "__arrow_c_stream__") or isinstance(data, dataset)
+    return hasattr(data, "__arrow_c_stream__") or _is_a(data, "datasets", "Dataset")
+
+
+def _is_a(data: Any, module: str, name: str) -> bool:
+    """Imports nothing: whoever has such an object has imported its module."""
+    return isinstance(data, getattr(sys.modules.get(module), name, ()))
 
 
 def table_columns(
@@ -224,7 +228,7 @@ def _offsets(chunk: Any, mappings: Mappings) -> Array:
 
 def _dtype(kind: Any) -> np.dtype[Any] | None:
     if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
-        return np.dtype(kind.to_pandas_dtype())
+        return np.dtype(kind.to_pandas_dtype())  # type: ignore[no-any-return]
     if types.is_timestamp(kind):
         return np.dtype(f"datetime64[{kind.unit}]")
     if types.is_date(kind):

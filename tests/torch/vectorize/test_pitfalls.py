@@ -65,6 +65,7 @@ class Subclass(torch.Tensor):
         ("return self.x.iloc[i]", FRAME, "Series"),
         ("return self.x.iloc[i]['a']", FRAME.astype({"n": "Int64"}), "NaN into NA"),
         ("return self.x[i].float() / 255", torch.zeros(2, 3, 224, 224).byte(), "faster sample by"),
+        ("return self.x[i]", [torch.zeros(3, 224, 224)], "faster sample by"),
         ("return self[i]", X, "nest too deeply"),
         ("for _ in range(10**9): pass", X, "too many steps"),
         ("global count\ncount = i\nreturn i", X, "global count"),

@@ -59,6 +59,10 @@ def _are_many_numbers(example: list[Any]) -> bool:
     return len(example) > 8 and len(kinds := set(map(type, example))) == 1 and kinds <= NUMBERS
 
 
+def _bits(tensor: torch.Tensor) -> Any:
+    return tensor.numpy().view(f"u{tensor.itemsize}")
+
+
 def identical(ours: Any, theirs: Any) -> bool:
     """Whether two batches agree in containers, dtypes, shapes, layout and every bit."""
     if type(ours) is not type(theirs):
@@ -67,7 +71,7 @@ def identical(ours: Any, theirs: Any) -> bool:
         return (
             (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
             and ours.is_contiguous() == theirs.is_contiguous()
-            and ours.numpy().tobytes() == theirs.numpy().tobytes()
+            and bool((_bits(ours) == _bits(theirs)).all())
         )
     if isinstance(ours, dict):
         return identical([*ours.items()], [*theirs.items()])

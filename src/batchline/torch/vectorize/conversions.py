@@ -59,9 +59,10 @@ def dense(program: Program, value: Value) -> Rows:
         name = program.step("{}.repeat(len(v0), 0)", one[None], optional=True, work=work)
     elif type(example) is torch.Tensor:
         outside.require_plain(example)
-        name = program.step("{}({}, {}, {})", runtime.stack_tensors, value, example.dtype, shape)
+        parts = runtime.stack_tensors, value, example.dtype, shape
+        name = program.step("{}({}, {}, {})", *parts, work=work)
     elif type(example) in NUMPY_ARRAYS:
-        name = program.step("{}({}, {}, {})", runtime.stack_arrays, value, dtype, shape)
+        name = program.step("{}({}, {}, {})", runtime.stack_arrays, value, dtype, shape, work=work)
     else:
         name = program.step("{}({}, {})", np.array, value, dtype)
     return Rows(example, name)

@@ -3,6 +3,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given
@@ -150,3 +151,30 @@ def test_other_files_are_refused_by_name(tmp_path, text, message):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(Vocabulary.build(TEXT))
+
+
+@pytest.mark.parametrize("column", [pa.array, lambda rows: pa.chunked_array([rows])])
+def test_arrow_columns_do_not_turn_into_unknown_words(column):
+    lines = column([["b", "a", "b"], []])
+    vocabulary = Vocabulary.build(lines, unknown="<unk>")
+    assert [row.tolist() for row in vocabulary.encode(lines)] == [[1, 2, 1], []]
+    assert vocabulary.encode([column(["a", "z"])])[0].tolist() == [2, 0]
+    assert vocabulary.ids(column(["a", None])).tolist() == [2, -100]
+    assert vocabulary.decode(column([2, 1])) == ["a", "b"]
+
+
+@pytest.mark.parametrize("token", [b"a", torch.tensor(5), pa.scalar("a"), ("a", "b")], ids=repr)
+def test_what_is_no_token_does_not_pass_for_an_unknown_word(token):
+    vocabulary = Vocabulary(["<unk>", "a", 5], unknown="<unk>")
+    with pytest.raises(TypeError, match="a string or an int"):
+        vocabulary[token]
+    with pytest.raises(TypeError, match="a string or an int"):
+        vocabulary.ids(["a", token])
+    with pytest.raises(TypeError, match="a string or an int"):
+        vocabulary.encode([[], [token]])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_padded_batch_decodes_without_its_padding(side):
+    vocabulary, lines = Vocabulary(["a", "b"]), [["b"], [], ["a", "b"]]
+    assert vocabulary.decode(vocabulary.encode(lines, side=side).take([0, 1, 2])) == lines

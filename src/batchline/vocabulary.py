@@ -14,6 +14,7 @@ import numpy as np
 from batchline.errors import whole_number
 from batchline.kernels import Indices
 from batchline.sources.ragged import Ragged
+from batchline.structure import Padded
 
 Token: TypeAlias = str | int
 
@@ -82,7 +83,7 @@ class Vocabulary:
         min_count = whole_number("min_count", min_count)
         limit = None if max_size is None else whole_number("max_size", max_size)
         first = _listed("specials", specials)
-        counts = Counter(chain.from_iterable(map(_as_tokens, sequences)))
+        counts = Counter(chain.from_iterable(map(_as_tokens, _from_arrow(sequences))))
         common = [
             _checked_token(token)
             for token, count in counts.items()
@@ -116,6 +117,7 @@ class Vocabulary:
 
     def __getitem__(self, token: Token) -> int:
         """The id of one token."""
+        _check_comparable(token)
         try:
             return next(self._look_up([token]))
         except KeyError:
@@ -123,9 +125,10 @@ class Vocabulary:
 
     def encode(self, sequences: Iterable[Iterable[Token]], **options: Any) -> Ragged:
         """Lists of tokens as a `Ragged` of int64 ids. `options` are those of `Ragged`."""
-        rows: list[Any] = list(sequences)
+        rows: list[Any] = list(_from_arrow(sequences))
         if not set(map(type, rows)) <= {list, tuple}:
             rows = [list(_as_tokens(row)) for row in rows]
+        _check_comparable(next(chain.from_iterable(rows), None))  # each would cost a second pass
         offsets = np.zeros(len(rows) + 1, np.int64)
         np.cumsum(np.fromiter(map(len, rows), np.int64, len(rows)), out=offsets[1:])
         try:
@@ -140,6 +143,7 @@ class Vocabulary:
         items = _listed("labels", labels)
         ids = np.fromiter(map(self._ids.get, items, repeat(-1)), np.int64, len(items))
         for row in np.flatnonzero(ids < 0).tolist():
+            _check_comparable(items[row])
             if _is_missing(items[row]):
                 ids[row] = missing
             elif self._unknown is not None:
@@ -149,9 +153,13 @@ class Vocabulary:
         return ids
 
     def decode(self, ids: Any) -> Any:
-        """The tokens of one id, or of an array, a tensor or lists of ids, nested alike."""
-        if hasattr(ids, "tolist"):
-            ids = ids.tolist()
+        """The tokens of one id, or of an array, a tensor or lists of ids, nested alike.
+
+        A `Padded` gives each row without its padding.
+        """
+        if isinstance(ids, Padded):
+            return [self.decode(row[real]) for row, real in zip(ids.values, ids.mask, strict=True)]
+        ids = _unboxed(ids)
         if isinstance(ids, Iterable) and not isinstance(ids, str):
             return [self.decode(item) for item in ids]
         if type(ids) is not int:
@@ -216,16 +224,34 @@ class Vocabulary:
 def _listed(name: str, items: Any) -> list[Any]:
     if isinstance(items, str | bytes):
         raise TypeError(f"{name} must be a list, not the string {items[:40]!r}")
-    return list(items.tolist() if hasattr(items, "tolist") else items)
+    return list(_unboxed(items))
 
 
-def _as_tokens(sequence: Any) -> Iterable[Any]:
+def _unboxed(items: Any) -> Any:
+    """An array, a tensor or a column as Python values, which hash as tokens do."""
+    return items.tolist() if hasattr(items, "tolist") else _from_arrow(items)
+
+
+def _from_arrow(items: Any) -> Any:
+    return items.to_pylist() if hasattr(items, "to_pylist") else items
+
+
+def _as_tokens(sequence: Any) -> Any:
     if isinstance(sequence, str | bytes) or not isinstance(sequence, Iterable):
         raise TypeError(
             f"each sequence must be a list of tokens, not {sequence!r:.40}. Use text.split() for "
             "words, list(text) for characters, or [labels] for one column of labels."
         )
-    return sequence.tolist() if hasattr(sequence, "tolist") else sequence
+    return _unboxed(sequence)
+
+
+def _check_comparable(token: Any) -> None:
+    """Refuse what can equal no token, and so would pass for an unknown word."""
+    if not (isinstance(token, str | int | float | np.number | np.bool_) or _is_missing(token)):
+        raise TypeError(
+            f"a token is a string or an int, not {token!r:.60}. Decode bytes, and call .tolist() "
+            "on a tensor."
+        )
 
 
 def _checked_token(token: Any) -> Token:

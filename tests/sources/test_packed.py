@@ -2,6 +2,7 @@ import pickle
 from itertools import count, groupby
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given
@@ -161,3 +162,14 @@ def test_ranks_see_every_token_once():
 def test_bad_input(documents, options, error, message):
     with pytest.raises(error, match=message):
         bl.Packed(documents, 4, **options)
+
+
+def test_an_end_token_that_never_occurs_is_reported():
+    with pytest.warns(UserWarning, match="end_token=100257 is not among the tokens"):
+        bl.Packed(np.arange(9, dtype=np.uint16), 4, end_token=100257)
+
+
+@pytest.mark.parametrize("documents", [[[1, 2], [], [3]], [1, 2, 3]])
+def test_arrow_arrays_pack_as_lists_do(documents):
+    for column in pa.array(documents), pa.chunked_array([documents[:1], documents[1:]]):
+        assert_same(bl.Packed(column, 4).take([0]), bl.Packed(documents, 4).take([0]))

@@ -94,8 +94,8 @@ class Lanes(Source):
     def _check_loader(self, *, rows_per_step: int | None, sequential: bool, skipping: bool) -> None:
         if not sequential:
             raise ValueError(
-                "Lanes must be read in order, since each batch continues the one before it. Leave "
-                "out shuffle, sampler and batch_sampler, or use Windows for shuffled text."
+                "Lanes must be read in order, since each batch continues the one before it. Do not "
+                "shuffle, sample or select its rows. For shuffled text, use Windows."
             )
         if rows_per_step != self.lanes:
             raise ValueError(

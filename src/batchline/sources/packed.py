@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchline.errors import whole_number
+from batchline.errors import warn, whole_number
 from batchline.kernels import Indices, Store, best_fit, checked_rows
 from batchline.labels import label_codes
 from batchline.sources.base import Source, Work
@@ -130,6 +130,8 @@ class Packed(Source):
 
 def _documents(documents: Any, end_token: int | None) -> tuple[Buffer, Indices, Indices]:
     """The tokens, with each document's start and size."""
+    if hasattr(documents, "to_pylist"):  # from Arrow, whose items are boxed
+        documents = np.asarray(documents)
     if _is_nested(documents):
         documents = Ragged(documents)
     tokens = as_ids("documents", steps_of("documents", documents))
@@ -143,6 +145,11 @@ def _documents(documents: Any, end_token: int | None) -> tuple[Buffer, Indices, 
         for start in range(0, len(tokens), _SCAN_TOKENS):
             block = tokens.store.windows([start], min(_SCAN_TOKENS, len(tokens) - start))
             bounds.append(np.flatnonzero(block == end_token) + start + 1)
+        if len(tokens) and sum(map(len, bounds)) == 1:
+            warn(
+                f"end_token={end_token} is not among the tokens, so they make one document. Check "
+                "the id, and the dtype with which the file was mapped."
+            )
     offsets = np.concatenate([*bounds, [len(tokens)]])
     return tokens, offsets[:-1], np.diff(offsets)
 

@@ -153,6 +153,11 @@ def _runs(name: str, series: Any, dtype: Any) -> tuple[Buffer, Indices, Indices]
 
 def _named_features(targets: Any, series: Buffer, steps: int) -> Array | None:
     """The features that `targets` names, or None if it is something else."""
+    if isinstance(targets[0] if isinstance(targets, list) and targets else targets, str):
+        raise TypeError(
+            f"targets={targets!r:.40}: Windows knows features by number, not by name. Give their "
+            "numbers, or the column itself."
+        )
     if isinstance(targets, list | tuple | range):
         numbers = 0 < len(targets) != steps and all(_is_number(item) for item in targets)
         if not (numbers and series.row_shape and len(set(targets)) == len(targets)):
@@ -184,5 +189,6 @@ def _check_aligned(sizes: Indices, target_sizes: Indices) -> None:
         row = int((sizes != target_sizes).argmax())
         raise ValueError(
             f"series{f' {row}' if len(sizes) > 1 else ''} has {sizes[row]:,} steps, but targets "
-            f"has {target_sizes[row]:,}. Give one target a step: Windows does the shifting."
+            f"has {target_sizes[row]:,}. Give one target a step, since Windows does the shifting, "
+            "or name features in a plain list of distinct numbers."
         )

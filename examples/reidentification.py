@@ -1,7 +1,7 @@
 """Learn to recognise handwritten characters again, in alphabets that training never saw.
 
-    python examples/reidentification.py path/to/omniglot
-    python examples/reidentification.py path/to/omniglot --picture batch.png
+    python examples/reidentification.py --data omniglot
+    python examples/reidentification.py --data omniglot --picture batch.png
 
 The folder holds images_background_small1.zip and images_background_small2.zip of Omniglot (Lake,
 Salakhutdinov and Tenenbaum, 2015; MIT licence; github.com/brendenlake/omniglot). Each character is
@@ -126,13 +126,13 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("folder", type=Path, help="where the two archives are")
+    parser.add_argument("--data", type=Path, default="omniglot", help="the archives' folder")
     parser.add_argument("--picture", type=Path, help="save the first batch here")
     parser.add_argument("--epochs", type=int, default=15, help="0 tests the untrained model")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
     try:
-        train, test = load_tables(options.folder)
+        train, test = load_tables(options.data)
     except FileNotFoundError as error:
         parser.error(f"{error.filename} is missing: --help says where to get it")
 

@@ -30,7 +30,7 @@ def tiny_omniglot(tmp_path):
 
 def test_it_trains_and_saves_a_batch(tiny_omniglot, capsys):
     picture = tiny_omniglot / "batch.png"
-    example.main([str(tiny_omniglot), "--epochs", "2", "--picture", str(picture)])
+    example.main(["--data", str(tiny_omniglot), "--epochs", "2", "--picture", str(picture)])
     assert rank_1_in(capsys.readouterr().out) == 100
 
     train, test = example.load_tables(tiny_omniglot)
@@ -61,10 +61,12 @@ def test_scores_of_a_known_ranking():
 
 def test_missing_archives_are_named(tmp_path, capsys):
     with pytest.raises(SystemExit):
-        example.main([str(tmp_path)])
+        example.main(["--data", str(tmp_path)])
     assert "images_background_small1.zip is missing" in capsys.readouterr().err
 
 
 def test_omniglot(shared):
-    result = run_python("examples/reidentification.py", shared("data/omniglot"), "--epochs", 10)
+    result = run_python(
+        "examples/reidentification.py", "--data", shared("data/omniglot"), "--epochs", 10
+    )
     assert rank_1_in(result.stdout) >= 75

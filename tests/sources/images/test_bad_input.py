@@ -147,6 +147,7 @@ def test_a_changed_byte_gives_an_image_or_a_named_error(data, place, value):
         {"mean": (0.5, 0.5)},
         {"mean": (0.5, 0.5, 0.5), "mode": "L"},
         {"mean": 0.5, "dtype": np.uint8},
+        {"mean": 127.5, "std": 127.5},
         {"std": 0},
         {"dtype": "float64"},
         {"mode": "CMYK"},
@@ -166,6 +167,8 @@ def test_a_bad_option_is_named(options):
     ("items", "advice"),
     [
         ("photos/", "from_folder"),
+        (iter(["a.png"]), "sorted"),
+        ({"a.png"}, "sorted"),
         (np.zeros((2, 8, 8), np.uint8), "paths or encoded bytes"),
         (Table({"bytes": [PNG], "path": ["a.png"]}), "one of its fields"),
     ],

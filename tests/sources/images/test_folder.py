@@ -61,6 +61,9 @@ def test_given_classes_fix_the_labels(tmp_path):
         contents(tmp_path, classes=["cat"])
     with pytest.raises(ValueError, match="twice"):
         contents(tmp_path, classes=["cat", "dog", "cat"])
+    for unordered in {"cat", "dog"}, {"cat": 1, "dog": 0}:
+        with pytest.raises(TypeError, match="in label order"):
+            contents(tmp_path, classes=unordered)
 
 
 def test_folders_without_images_are_reported(tmp_path):

@@ -146,3 +146,21 @@ def test_decoders_are_imported_on_first_use_and_work_while_python_exits(paths):
         atexit.register(lambda: print(images.take([0, 1]).shape))
     """
     assert run_python(*paths, code=code).stdout == "(2, 3, 8, 8)\n"
+
+
+def test_no_format_is_imported_on_a_decoding_thread(tmp_path):
+    photo().save(tmp_path / "photo.webp")
+    code = """
+        import sys
+        import batchline as bl
+        from batchline.sources.images import source
+
+        def spread(*arguments, real=source.spread):
+            before = set(sys.modules)
+            real(*arguments)
+            print([name for name in set(sys.modules) - before if name.startswith("PIL")])
+
+        source.spread = spread
+        bl.Images(sys.argv[1:], 8, threads=2).take([0, 0])
+    """
+    assert run_python(tmp_path / "photo.webp", code=code).stdout == "[]\n"

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from batchline.errors import warn
@@ -38,6 +38,10 @@ class LabelledImages(Table):
 
 def list_folder(root: str, classes: Sequence[str] | None) -> tuple[list[str], list[int], list[str]]:
     """Paths, their labels and the classes' names, in the order of torchvision's `ImageFolder`."""
+    if isinstance(classes, Set | Mapping):  # the labels would not be the intended ones
+        raise TypeError(
+            f"classes must be a list of names in label order, not a {type(classes).__name__}"
+        )
     with os.scandir(root) as entries:
         found = sorted(entry.name for entry in entries if entry.is_dir() and _visible(entry.name))
     names = found if classes is None else list(classes)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, Literal
 
 import numpy as np
@@ -134,6 +134,10 @@ class Images(Column):
             )
         self._mean = options.per_channel("mean", 0 if mean is None else mean, self._channels)
         self._std = options.per_channel("std", 1 if std is None else std, self._channels)
+        if (self._mean > 1).any():
+            raise ValueError(
+                f"mean={mean!r} is subtracted from values in 0..1: divide mean and std by 255"
+            )
         if (self._std <= 0).any():
             raise ValueError(f"std must be positive, not {std!r}")
 
@@ -277,6 +281,8 @@ def _checked_items(items: Any) -> Any:
             "Images takes a list of paths or of encoded images, not a single one. "
             "For a folder of classes, use Images.from_folder."
         )
+    if isinstance(items, Iterator | Set):  # such as Path.glob's, which differs between machines
+        raise TypeError("Images needs its items in a fixed order: pass sorted(paths), or a list")
     column = as_column(items)
     if len(column) and not isinstance(first := column[0], str | bytes | None):
         advice = f" Pick one of its fields: {list(first)}." if isinstance(first, dict) else ""
@@ -287,12 +293,15 @@ def _checked_items(items: Any) -> Any:
 
 
 def _import_libraries() -> None:
-    """Import on the caller's thread, so that no fork finds an import half done on another."""
+    """Import on the caller's thread, so that no fork finds an import half done on another.
+
+    That goes for all of Pillow's formats: a thread can miss one that another is just registering.
+    """
     import cykooz_resizer  # noqa: F401
     import simplejpeg  # noqa: F401
     from PIL import Image
 
-    Image.preinit()
+    Image.init()
 
 
 def _read(item: str | bytes | None) -> bytes:

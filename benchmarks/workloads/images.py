@@ -5,17 +5,19 @@ of a third of them; both are read from the page cache, several times an epoch. E
 stretches the whole picture with a bilinear, antialiasing filter, and has two workers or threads.
 torch's workers are persistent and already started. "Decoding alone" is simplejpeg on two threads,
 on bytes in memory, at the smallest of 1, 1/2, 1/4 and 1/8 that still covers 224 × 224; batchline
-decodes larger than that where accuracy needs it. SPDL's own decoder needs FFmpeg's libraries.
+decodes larger than that where accuracy needs it. SPDL's own decoder needs FFmpeg's libraries, and
+is left out, with a note, where they are missing.
 """
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import simplejpeg
 import spdl.io
+import spdl.io.utils
 import torch
 from PIL import Image
 from spdl.pipeline import PipelineBuilder
@@ -57,6 +59,16 @@ def batch_with_ffmpeg(paths: list[str]) -> Tensor:
     return normalised(spdl.io.to_torch(pixels).permute(0, 3, 1, 2))
 
 
+@cache
+def has_ffmpeg() -> bool:
+    try:
+        spdl.io.utils.get_ffmpeg_versions()
+    except (ImportError, RuntimeError):
+        print("SPDL's own decoder is left out: it cannot load FFmpeg's libraries")
+        return False
+    return True
+
+
 def batch_with_torchvision(paths: list[str]) -> Tensor:
     return normalised(torch.stack([RESIZE(decode_image(path, "RGB")) for path in paths]))
 
@@ -96,7 +108,7 @@ def loaders(paths: list[str]) -> dict[str, Iterable[Tensor]]:
     return {
         "torch with Pillow": stock(Files(paths, with_pillow)),
         "torch with torchvision": stock(Files(paths, with_torchvision)),
-        "SPDL: FFmpeg": Spdl(paths, batch_with_ffmpeg),
+        **({"SPDL: FFmpeg": Spdl(paths, batch_with_ffmpeg)} if has_ffmpeg() else {}),
         "SPDL: torchvision's decoder": Spdl(paths, batch_with_torchvision),
         "batchline: 0 workers": DataLoader(images(threads=WORKERS), BATCH),
         "batchline: 2 workers": DataLoader(images(threads=1), BATCH, num_workers=WORKERS),
@@ -139,7 +151,8 @@ def compare(work: str, files: list[Path], count: int) -> None:
         "SPDL": 1.4,
         "decoding alone": 0.7,
     }
-    record(work, "µs an image", figures, speedups=speedups)
+    note = "" if has_ffmpeg() else ", without SPDL's FFmpeg decoder"
+    record(work + note, "µs an image", figures, speedups=speedups)
 
 
 def enlarge(path: Path, folder: Path) -> Path:

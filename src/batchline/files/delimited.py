@@ -48,9 +48,11 @@ class Delimited(Reader):
             if options.wants(name) and options.type_of(name) is None:
                 guess = self._guesses.setdefault(name, Guess(name, options.decimal))
                 guess.semicolons |= layout.dialect.delimiter == ";"
+        file.scale = min(1 + len(layout.names) // 50, 4)  # each column of a block has a fixed cost
+        threads = min(MAX_THREADS // file.scale, pa.cpu_count())
         last: Piece | None = None
         blocks = layout.dialect.whole_rows(file, chain([top.after(layout.start)], blocks))
-        for block, prepared in _ahead(partial(self._prepare, path, layout), blocks):
+        for block, prepared in _ahead(partial(self._prepare, path, layout), blocks, threads):
             where = partial(_where, path, layout, block)
             piece = Piece(self._decide(prepared, layout, where), where, block.position)
             last = piece if len(piece.table) else last
@@ -114,9 +116,10 @@ class Delimited(Reader):
         return pa.table(columns)
 
 
-def _ahead(work: Callable[[Block], Any], blocks: Iterator[Block]) -> Iterator[tuple[Block, Any]]:
+def _ahead(
+    work: Callable[[Block], Any], blocks: Iterator[Block], threads: int
+) -> Iterator[tuple[Block, Any]]:
     """Each block with the result of `work`, which threads compute a few blocks in advance."""
-    threads = min(MAX_THREADS, pa.cpu_count())
     waiting: deque[tuple[Block, Future[Any]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         while True:

@@ -20,10 +20,8 @@ class Record(NamedTuple):
     fields: list[str]
     start: int
     end: int
-
-    @property
-    def filled(self) -> int:
-        return sum(bool(field.strip()) for field in self.fields)
+    filled: int
+    """How many fields are not blank."""
 
 
 class Dialect:
@@ -56,7 +54,7 @@ class Dialect:
                 field = field[1:-1].replace('""', '"')
             fields.append(field)
             if not match[2]:
-                yield Record(fields, start, end)
+                yield Record(fields, start, end, sum(map(bool, map(str.strip, fields))))
                 start, fields = end, []
 
     def without_spaces(self, data: bytes) -> bytes:

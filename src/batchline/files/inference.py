@@ -26,7 +26,8 @@ GLANCE = 500
 _NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
 _DECORATED = r"^[($€£]?-?\d[\d.,]* ?([)%$€£-]|[kcm]?[gm])$|^[$€£]\d[\d.,]*$|^[\x{FF0D}-\x{FF19}]+$"
 _DATE = (
-    r"^(\d\d?[./-]\d\d?[./-]\d{4}|\d{4}[./]\d\d?[./]\d\d?|\d\d?[ -]\pL{3,9}[ -]\d{4})( [\d:]+)?$"
+    r"^(\d\d?[./-]\d\d?[./-]\d{4}|\d{4}[./]\d\d?[./]\d\d?|\d\d?[ -][A-Za-z]{3,9}[ -]\d{4})"
+    r"( [\d:]+)?$"
 )
 _THOUSANDS = r"^[-+]?[1-9]\d{0,2}([.,]\d{3})+$"
 # Outside semicolon files, 3,14 may as well be a list of two labels. These may not.

@@ -9,7 +9,7 @@ from batchline.files.base import Options, excerpt
 from batchline.files.dialect import Dialect, Record, tabs_are_quoted
 from batchline.files.text import Block, TextFile
 
-SAMPLE_ROWS = 200
+SAMPLE_ROWS = 100
 SAMPLE_BYTES = 1 << 16
 MAX_COLUMNS = 100_000
 _VALUE = re.compile(r"[-+]?[.,]?\d[\d.,:/ TZ+-]*([eE][-+]?\d+)?|(?i:true|false)")

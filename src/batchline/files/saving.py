@@ -15,7 +15,7 @@ from batchline.files.casting import as_plain, plain_type
 from batchline.files.formats import Path, format_by_name
 from batchline.files.stored import VERSION, VERSION_KEY
 
-BATCH_BYTES = 16 << 20
+BATCH_BYTES = 32 << 20
 """Larger record batches make a file quicker to open, and take more memory to write."""
 
 

@@ -47,6 +47,8 @@ class TextFile:
     def __init__(self, path: str, encoding: str | None) -> None:
         self.path, self._given = path, encoding and codecs.lookup(encoding).name
         self.encoding, self.gzipped = self._given, False
+        self.scale = 1
+        """Later blocks are this many times the usual size."""
 
     def detected(self) -> dict[str, Any]:
         return {"encoding": self.encoding or "utf-8", "gzipped": self.gzipped}
@@ -113,7 +115,7 @@ class TextFile:
                 yield data.removeprefix(codecs.BOM_UTF8) if first else data, file.tell(), last
                 if last:
                     return
-                data, first = read(BLOCK_BYTES), False
+                data, first = read(BLOCK_BYTES * self.scale), False
 
     def _is_wide(self) -> bool:
         return (self.encoding or "").startswith(("utf-16", "utf-32"))

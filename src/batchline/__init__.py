@@ -4,35 +4,53 @@ The loaders are `batchline.torch.DataLoader` and `batchline.numpy.DataLoader`. T
 what goes into them, and imports nothing heavier than NumPy.
 """
 
-import importlib
+from batchline import readers
+from batchline.engine.plans import Step
+from batchline.executors.ray import RayExecutor
+from batchline.files.corpora import read_ptb
+from batchline.files.reading import read
+from batchline.files.writing import write
+from batchline.samplers.bucket import BucketSampler
+from batchline.samplers.identity import IdentitySampler
+from batchline.samplers.weighted import WeightedSampler
+from batchline.seeding import rng
+from batchline.sources.base import Source
+from batchline.sources.images import Images
+from batchline.sources.lanes import Lanes
+from batchline.sources.packed import Packed, Packs
+from batchline.sources.pad_collate import PadCollate
+from batchline.sources.ragged import Ragged
+from batchline.sources.table import Table
+from batchline.sources.windows import Windows
+from batchline.structure import Padded
+from batchline.vocabulary import Vocabulary
 
-_HOMES = {
-    "BucketSampler": "samplers.bucket",
-    "IdentitySampler": "samplers.identity",
-    "Images": "sources.images",
-    "Lanes": "sources.lanes",
-    "Packed": "sources.packed",
-    "Packs": "sources.packed",
-    "PadCollate": "sources.pad_collate",
-    "Padded": "structure",
-    "Ragged": "sources.ragged",
-    "RayExecutor": "executors.ray",
-    "Source": "sources.base",
-    "Step": "engine.plans",
-    "Table": "sources.table",
-    "Vocabulary": "vocabulary",
-    "WeightedSampler": "samplers.weighted",
-    "Windows": "sources.windows",
-    "read": "files.reading",
-    "read_ptb": "files.corpora",
-    "rng": "seeding",
-    "write": "files.writing",
-}
+__all__ = [
+    "BucketSampler",
+    "IdentitySampler",
+    "Images",
+    "Lanes",
+    "Packed",
+    "Packs",
+    "PadCollate",
+    "Padded",
+    "Ragged",
+    "RayExecutor",
+    "Source",
+    "Step",
+    "Table",
+    "Vocabulary",
+    "WeightedSampler",
+    "Windows",
+    "read",
+    "read_ptb",
+    "readers",
+    "rng",
+    "write",
+]
 
 
 def __getattr__(name: str) -> object:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"batchline.{_HOMES[name]}"), name)
     if name == "DataLoader":
         raise AttributeError(
             "batchline has two loaders. For tensors: `from batchline.torch import DataLoader`. "

@@ -85,7 +85,7 @@ class DataLoader(Loader):
         if self._seed_was_drawn and isinstance(state, Mapping) and state.get("seed") is not None:
             identity["seed"] = state["seed"]
         self._load_state(state, identity)
-        self.seed = identity["seed"]
+        self.seed = int(identity["seed"])
 
     def _flavour(self) -> Flavour:
         return _Arrays()

@@ -74,6 +74,26 @@ def test_set_epoch_reaches_an_unseeded_loaders_sampler():
     assert sampler.epoch == 4
 
 
+def test_an_epoch_given_to_a_distributed_sampler_is_followed():
+    sampler = data.DistributedSampler(range(6), 2, 0)
+    loader = DataLoader(np.arange(6), sampler=sampler, seed=0, return_step=True)
+    sampler.set_epoch(5)
+    assert [place(iter(loader)), place(iter(loader))] == [(5, 0), (6, 0)]
+    loader.set_epoch(1)
+    assert place(iter(loader)) == (1, 0)
+
+
+def test_only_a_subclass_may_assign_epoch():
+    class Counting(DataLoader):
+        def __init__(self):
+            self.epoch = 7
+            super().__init__(np.arange(2))
+
+    assert Counting().epoch == 7
+    with pytest.raises(AttributeError, match="set_epoch"):
+        DataLoader(np.arange(2)).epoch = 7
+
+
 def test_cycle(loader):
     loader.load_state_dict(loader.state_dict() | {"cursor": 4})
     batches = loader.cycle()

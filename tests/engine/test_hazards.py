@@ -69,6 +69,28 @@ def test_correct_streams(rows):
     assert warned(Stream(rows), epochs=2) == []
 
 
+def test_a_stream_that_ignores_workers_and_shuffles():
+    class Sized(Stream):
+        def __len__(self):
+            return 16
+
+    (message,) = warned(Sized(lambda: random.sample(range(16), 16)))
+    assert "once per worker" in message
+
+
+def test_a_seeded_stream_that_is_divided_as_if_it_had_several_readers():
+    def hard_coded(worker):
+        get_worker_info().dataset.share = range(worker, 8, 2)
+
+    def asking(worker):
+        get_worker_info().dataset.share = range(worker, 8, get_worker_info().num_workers)
+
+    dataset = Stream(lambda: dataset.share)
+    (message,) = warned(dataset, seed=0, worker_init_fn=hard_coded)
+    assert "other shares are never read" in message
+    assert warned(dataset, seed=0, worker_init_fn=asking) == []
+
+
 def test_one_worker_repeats_no_stream():
     assert warned(Stream(lambda: range(6)), epochs=2, num_workers=1) == []
 
@@ -103,6 +125,16 @@ def test_generators_used_rightly(name):
 def test_a_generator_that_is_seeded_for_each_sample():
     dataset = holding(random.Random(1), lambda g, index: (g.seed(index), g.random())[1])
     assert warned(dataset, epochs=2) == []
+    by_clip = holding(random.Random(1), lambda g, index: (g.seed(index // 32), g.random())[1])
+    assert warned(by_clip, epochs=2) == []
+
+
+def test_a_generator_that_worker_init_fn_seeds_alike_each_epoch():
+    def reseed(worker):
+        get_worker_info().dataset.parts["held"].seed(worker + 5)
+
+    dataset = holding(random.Random(1), lambda g, _: g.random())
+    assert warned(dataset, epochs=2, worker_init_fn=reseed) == []
 
 
 @pytest.fixture

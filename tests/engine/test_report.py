@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import batchline as bl
-from batchline.engine import iterator
+from batchline.engine import meter
 from batchline.numpy import DataLoader as NumPyLoader
 from batchline.torch import DataLoader
 from tests.datasets import Augmented, Calls, failing_at
@@ -25,7 +25,7 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(iterator, "perf_counter", clock := Clock())
+    monkeypatch.setattr(meter, "perf_counter", clock := Clock())
     return clock
 
 

@@ -1,6 +1,7 @@
 """Resume is exact, and a state that does not fit changes nothing."""
 
 import json
+import random
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -71,6 +72,29 @@ def test_a_sampler_that_counts_its_passes_is_listed_once_an_epoch():
     for _ in loader:
         loader.state_dict()
     assert sampler.passes == 1
+
+
+@pytest.mark.parametrize("shuffler", [lambda: random, random.Random, np.random.default_rng])
+def test_a_sampler_that_shuffles_its_own_list(shuffler):
+    class InPlace:
+        def __init__(self):
+            self.rows, self.rng = list(range(8)), shuffler()
+
+        def __iter__(self):
+            self.rng.shuffle(self.rows)
+            return iter(self.rows)
+
+    first, _, second, _ = check_resume(
+        lambda: NumPyLoader(np.arange(8), 4, sampler=InPlace(), seed=0)
+    )
+    assert first.tolist() != second.tolist()
+
+
+def test_a_look_from_inside_the_loop_does_not_move_the_state():
+    loader = DataLoader(torch.arange(8), 2, seed=0)
+    for number, _ in enumerate(islice(loader, 3)):
+        assert (loader.state_dict()["epoch"], loader.state_dict()["cursor"]) == (0, 2 * number + 2)
+        next(iter(loader))
 
 
 def stopped_after(steps, loader):

@@ -133,6 +133,18 @@ def test_rng_is_reproducible_on_threads():
     assert run()[0][1] != unseeded[0][1]
 
 
+def test_worker_init_fn_on_threads_leaves_the_callers_generators():
+    before = generator_states()
+    list(NumPyLoader(Calls(4), num_workers=2, executor="threads", worker_init_fn=np.random.seed))
+    assert generator_states() == before
+
+
+def test_the_ranks_of_a_distributed_sampler_augment_differently():
+    samplers = [data.DistributedSampler(range(4), 2, rank) for rank in (0, 1)]
+    first, second = (DataLoader(Augmented(4), 2, sampler=s, seed=0).peek()[1] for s in samplers)
+    assert not torch.isin(first, second).any()
+
+
 def test_rng_changes_between_the_epochs_of_persistent_workers():
     loader = DataLoader(
         Calls(1, lambda _: bl.rng().random()), num_workers=1, persistent_workers=True
@@ -184,6 +196,7 @@ def test_an_endless_sampler_is_refused():
         ({"on_error": "ignore"}, "on_error must be"),
         ({"shuffle_buffer": 4}, "shuffle=True"),
         ({"sampler": bl.BucketSampler([1, 2], max_tokens=4)}, "batch_sampler="),
+        ({"batch_sampler": bl.BucketSampler([1], max_tokens=4)}, "made for 1 rows, but .* has 2"),
     ],
 )
 def test_options_that_conflict(options, message):

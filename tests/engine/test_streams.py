@@ -68,6 +68,55 @@ def test_a_seeded_iterable_dataset_is_read_once():
     assert generator_states() == before
 
 
+def test_a_dataset_that_is_its_own_iterator():
+    class Draws(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            self.left = iter(range(5))
+            return self
+
+        def __next__(self):
+            return next(self.left) + random.random()
+
+    assert [int(row) for row in rows(DataLoader(Draws(), 2))] == list(range(5))
+    assert rows(DataLoader(Draws(), seed=0, num_workers=2)) == rows(DataLoader(Draws(), seed=0))
+
+
+@everywhere
+def test_ranks_agree_on_a_readers_shuffle(where):
+    reader = readers.shuffle(lambda: range(40), 40)
+    ranks = [rows(DataLoader(reader, 4, seed=0, shard=(rank, 2), **where)) for rank in (0, 1)]
+    assert sorted(ranks[0] + ranks[1]) == list(range(40))
+
+
+def test_a_stream_may_reuse_its_buffer():
+    def reader():
+        buffer = np.zeros(1)
+        for buffer[0] in range(4):
+            yield buffer
+
+    assert rows(NumPyLoader(reader)) == [[0], [1], [2], [3]]
+
+
+def test_rng_differs_between_the_workers_of_an_iterable_dataset():
+    class Draws(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield bl.rng().random()
+
+    assert len(set(rows(DataLoader(Draws(), num_workers=2, batch_transform=abs)))) == 2
+
+
+def test_a_datapipe_with_added_options_is_read_once():
+    pipe = torch.utils.data.datapipes.iter.IterableWrapper(range(8)).sharding_filter()
+    assert rows(DataLoader(pipe, 2, num_workers=2, batch_transform=abs)) == list(range(8))
+
+
+def test_an_iterator_cannot_be_taken_up_again_after_a_break():
+    loader = NumPyLoader(iter(range(100)), 2)
+    next(iter(loader))
+    with pytest.raises(RuntimeError, match="read ahead"):
+        next(iter(loader))
+
+
 def test_resuming_says_that_it_replays():
     loader = NumPyLoader(lambda: range(5), 2, seed=0)
     with pytest.warns(UserWarning, match="read and discard its first 9 rows"):

@@ -97,6 +97,13 @@ def test_dropped_keys_warn_once(where):
     assert len(caught) == 1 and caught[0].filename == __file__
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_samples_that_cannot_be_described_keep_torchs_error():
+    nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
+    with pytest.raises(RuntimeError, match="not currently supported"):
+        list(DataLoader([nested, nested], 2))
+
+
 def test_a_batch_that_cannot_be_pickled():
     iterator = iter(
         DataLoader(range(2), num_workers=1, collate_fn=lambda r: r[0] or threading.Lock())

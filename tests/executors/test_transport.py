@@ -86,6 +86,28 @@ def test_batches_of_any_sizes_kept_or_dropped(plan):
     assert all((view == index).all() and (other == index).all() for index, view, other in kept)
 
 
+class Picture(torch.Tensor):
+    pass
+
+
+def test_a_view_travels_without_the_rest_of_its_storage():
+    whole = torch.rand(1000, 8)
+
+    def load(index):
+        picture = whole[index].as_subclass(Picture)
+        picture.number = index
+        return picture
+
+    picture = next(iter(DataLoader(Calls(9, load), None, sampler=[3], num_workers=1)))
+    assert (type(picture), picture.number, picture.tolist()) == (Picture, 3, whole[3].tolist())
+    assert picture.untyped_storage().nbytes() == 32
+
+
+def test_stacked_batches_are_contiguous_as_from_torchs_workers():
+    dataset = Calls(12, lambda _: torch.zeros(4, 32, 32, 3).permute(0, 3, 1, 2))
+    assert all(batch.is_contiguous() for batch in DataLoader(dataset, 2, num_workers=1))
+
+
 def test_slots_are_reused_and_bounded():
     gc.collect()
     before, addresses = len(mappings()), set()

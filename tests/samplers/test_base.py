@@ -141,3 +141,9 @@ def test_ranks_are_dealt_whole_batches(make):
 def test_as_sampler_it_raises(make, kind):
     with pytest.raises((TypeError, ValueError), match="batch_sampler="):
         kind(TABLE, sampler=make())
+
+
+def test_a_stock_loader_refuses_one_as_its_sampler():
+    sampler = bl.BucketSampler([1, 2, 3], max_tokens=4)
+    with pytest.raises(ValueError, match="batch_sampler="):
+        list(torch.utils.data.DataLoader(torch.arange(3), sampler=sampler))

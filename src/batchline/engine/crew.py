@@ -15,6 +15,7 @@ from batchline.engine.job import LoadingJob
 from batchline.engine.plans import Epoch, Task
 from batchline.engine.streams import REQUEST, StreamFetcher, Transformer, is_running
 from batchline.executors.base import Executor, Job
+from batchline.seeding import preserved_globals
 from batchline.sources.base import Work
 from batchline.structure import leaves
 
@@ -74,10 +75,14 @@ class Crew:
         if not fetcher.whole:
             return self._prefetch(loader, kind, workers, fetcher, epoch, repeat(REQUEST))
         # One worker reads and collates, and the rest transform. A running iterator cannot be
-        # copied to another process, so a thread reads it.
-        reader_kind = "threads" if is_running(fetcher.dataset) or kind == "threads" else "processes"
+        # copied to a process, and a thread's random draws cannot be seeded.
         reader = replace(fetcher, transform=None)
-        batches = self._prefetch(loader, reader_kind, 1, reader, epoch, repeat(REQUEST), "reader")
+        batches: Feed
+        place = "threads" if kind == "threads" or is_running(fetcher.dataset) else "processes"
+        if place == "threads" and fetcher.seeded:
+            batches = Inline(repeat(REQUEST), reader.open(epoch, Place.CALLER).fetch, seeded=True)
+        else:
+            batches = self._prefetch(loader, place, 1, reader, epoch, repeat(REQUEST), "reader")
         if fetcher.transform is None:
             return batches
         transformer = Transformer(
@@ -120,10 +125,13 @@ class _Relay(Iterator[Task]):
     """A stream's batches, as tasks for a `Transformer`."""
 
     def __init__(self, batches: Feed) -> None:
-        self._batches = batches
+        self._batches, self._ended = batches, False
 
     def __next__(self) -> Task:
+        if self._ended:
+            raise StopIteration
         result: Noted = self._batches.next()[1]
+        self._ended = result.ended
         return result, (), 0, 0, 0
 
 
@@ -162,7 +170,8 @@ def _start(loader: "Loader", kind: str, job: Job, workers: int, depth: int) -> E
     if kind == "threads":
         from batchline.executors.threads import Threads
 
-        return Threads(job, workers)
+        with preserved_globals():  # a worker_init_fn written for processes will seed them
+            return Threads(job, workers)
     if kind == "processes":
         from batchline.executors.processes import Processes
 

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, NoReturn, Protocol
 
 from batchline.engine.fetch import Noted
+from batchline.engine.hazards import Concern
 from batchline.engine.plans import Epoch, Task, key_list
 from batchline.errors import name_samples, warn
 from batchline.executors.base import Executor, Lost, Outcome, raising
@@ -101,6 +102,7 @@ class Prefetch:
         self._timeout, self._in_order, self._redo, self._keep = timeout, in_order, redo, keep
         self._orders: dict[int, _Order] = {}  # by ticket, in the order of delivery
         self._turns = deque(range(executor.size))  # workers whose streams have not ended
+        self._last_words: list[Concern] = []  # of those whose streams have
         self._warned = False
         for _ in range(depth * executor.size):
             self._submit_next()
@@ -121,7 +123,11 @@ class Prefetch:
             finally:
                 order.outcome = None
                 self._submit_next()
-            if not ended or not self._orders:
+            if not ended:
+                return order.task, result
+            self._last_words += result.concerns
+            if not self._orders:
+                result.concerns = self._last_words
                 return order.task, result
         raise StopIteration
 

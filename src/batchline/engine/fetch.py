@@ -54,8 +54,8 @@ class Flavour(ABC):
     def collate_into(self, allocate: Allocate) -> None:  # noqa: B027
         """In a worker, let `collate` take its memory from `allocate`."""
 
-    def worker_was_consulted(self) -> bool:
-        """Whether the dataset has asked which worker it is in."""
+    def consulted(self, field: str) -> bool:
+        """Whether the user's code in this worker has asked for its "id", or for "num_workers"."""
         return True
 
 

@@ -10,6 +10,7 @@ import io
 import os
 import random
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,11 @@ from batchline.structure import leaves
 from batchline.tensors import is_plain_tensor, loaded_torch, memory_of
 
 WATCHED_BATCHES = 4
-_SEARCHED_WORDS = 1 << 18
+_SEARCHED_WORDS = 1 << 19
+_REPEATED = (
+    "Each worker reads the whole of this IterableDataset, so every sample arrives once per worker. "
+    "Divide it by torch.utils.data.get_worker_info(), or pass seed= to have it read once."
+)
 
 
 class Concern(NamedTuple):
@@ -37,10 +42,13 @@ class Watch:
     def __init__(self, dataset: Any, *, forked_with_others: bool) -> None:
         """Call this before `worker_init_fn`, and `begin` after it."""
         self._dataset = dataset
+        self._attributes = dict(getattr(dataset, "__dict__", {}))
         self._files: list[tuple[str, Any, int]] = []
         self._generators: list[tuple[str, Any, Any]] = []
-        held = list(held_objects(dataset)) if forked_with_others else []
-        if not any(type(value).__module__ == "multiprocessing.synchronize" for _, value in held):
+        held = list(held_objects(dataset))
+        self._inherited = {_next_words(value, 8) for _, value in held if is_generator(value)}
+        locked = any(type(value).__module__ == "multiprocessing.synchronize" for _, value in held)
+        if forked_with_others and not locked:
             self._files = [(path, file, _offset(file)) for path, file in held if _is_input(file)]
 
     def begin(self) -> None:
@@ -49,8 +57,25 @@ class Watch:
         self._generators = [
             (path, value, copy.deepcopy(value))
             for path, value in held_objects(self._dataset)
-            if is_generator(value) and not any(value is other for other in reseeded)
+            if is_generator(value)
+            and not any(value is other for other in reseeded)
+            and _next_words(value, 8) in self._inherited
         ]
+        self._was_divided = any(
+            isinstance(value, int | range | slice | list)
+            and value is not self._attributes.get(name)
+            for name, value in getattr(self._dataset, "__dict__", {}).items()
+        )
+
+    def divided_stream(self) -> Iterator[Concern]:
+        """For a stream's only reader, if `worker_init_fn` never asked how many there are."""
+        if self._was_divided:
+            yield Concern(
+                "divided",
+                "With seed= a stream is read once, by worker 0, and worker_init_fn has changed the "
+                "dataset. If that gives each worker a share, the other shares are never read: "
+                "divide by get_worker_info().num_workers, which is 1 here.",
+            )
 
     def shared_files(self) -> Iterator[Concern]:
         for path, file, offset in self._files:
@@ -62,26 +87,30 @@ class Watch:
                     "first __getitem__, or read it with os.pread.",
                 )
 
-    def shared_generators(self, serial: int) -> Iterator[Concern]:
+    def shared_generators(self) -> Iterator[Concern]:
         for path, generator, original in self._generators:
             start, now = _next_words(original, 8), _next_words(generator, 8)
-            if start == now:
-                continue
-            message = (
-                f"Every worker starts from the same copy of {path}, so its random numbers repeat "
-                "across workers and epochs. Draw from batchline.rng() instead, or seed it in "
-                "worker_init_fn."
-            )
             # It was drawn from, not reseeded, if it stands further along the same stream.
-            if now in _next_words(original, _SEARCHED_WORDS):
-                yield Concern("generator", message, start)
-            else:
-                yield Concern("generator", message, (serial, start, now))
-            self._generators = []
+            if start != now and now in _next_words(original, _SEARCHED_WORDS):
+                yield Concern(
+                    "generator",
+                    f"Every worker starts from the same copy of {path}, so its random numbers "
+                    "repeat across workers and epochs. Draw from batchline.rng() instead, or seed "
+                    "it in worker_init_fn.",
+                    start,
+                )
+                self._generators = []
+
+
+def whole_stream(dataset: Any, rows: int, serial: int) -> Iterator[Concern]:
+    """For a worker whose IterableDataset has ended without asking which worker it is in."""
+    with suppress(Exception):
+        if 0 < rows == len(dataset):
+            yield Concern("stream", _REPEATED, (serial, rows))
 
 
 def repeated_stream(first_batch: Any, serial: int) -> Iterator[Concern]:
-    """For a worker whose IterableDataset never asked which worker it is."""
+    """For a worker whose IterableDataset has not asked which worker it is in."""
     digest = hashlib.blake2b(digest_size=16)
     for leaf in leaves(first_batch):
         if is_plain_tensor(leaf):
@@ -92,13 +121,7 @@ def repeated_stream(first_batch: Any, serial: int) -> Iterator[Concern]:
             digest.update(repr(leaf).encode())
         else:
             return  # no telling whether two of these are equal
-    yield Concern(
-        "stream",
-        "Each worker reads the whole of this IterableDataset, so every sample arrives once per "
-        "worker. Divide it by torch.utils.data.get_worker_info(), or pass seed= to have it read "
-        "once.",
-        (serial, digest.digest()),
-    )
+    yield Concern("stream", _REPEATED, (serial, digest.digest()))
 
 
 def _is_input(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Finding what a dataset holds that has a state of its own: random generators and open files."""
+"""The state that users' datasets and samplers hold: finding it, and putting it back."""
 
 import random
 import types
@@ -71,3 +71,37 @@ def preserved(generators: Iterable[Any]) -> Iterator[None]:
                 generator.bit_generator.state = state
             else:
                 generator.set_state(state)
+
+
+@contextmanager
+def keyed(sampler: Any, key: int) -> Iterator[None]:
+    """Make a pass over a foreign sampler depend on `key`, and not on the passes before it.
+
+    Its own generators are seeded, and lists and arrays that it shuffles in place are put back.
+    """
+    values = list(getattr(sampler, "__dict__", {}).values())
+    values += [item for value in values if isinstance(value, dict) for item in value.values()]
+    generators = [value for value in values if is_generator(value)]
+    orders = [(value, value.copy()) for value in values if _can_be_shuffled(value)]
+    with preserved(generators):
+        for generator in generators:
+            _seed(generator, key)
+        yield
+    for order, before in orders:
+        if len(order) == len(before):
+            order[:] = before
+
+
+def _can_be_shuffled(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return value.ndim == 1 and value.dtype.kind in "iu" and value.flags.writeable
+    return type(value) is list
+
+
+def _seed(generator: Any, key: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(key).state
+    elif isinstance(generator, random.Random | np.random.RandomState):
+        generator.seed(key >> 32)
+    else:
+        generator.manual_seed(key)

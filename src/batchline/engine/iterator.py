@@ -2,20 +2,17 @@
 
 from collections.abc import Hashable
 from sys import is_finalizing
-from time import perf_counter
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from batchline.engine.feeds import Feed
 from batchline.engine.fetch import Noted, Skipped
+from batchline.engine.meter import Meter
 from batchline.engine.plans import Step, Task, as_rows, key_list
 from batchline.engine.progress import Claim
 from batchline.errors import name_samples, warn
 
 if TYPE_CHECKING:
     from batchline.engine.loader import Loader
-
-_MEASURE_EVERY_S = 2e-3
-_MAX_STRIDE = 499
 
 
 class LoaderIterator:
@@ -25,14 +22,18 @@ class LoaderIterator:
     """
 
     def __init__(self, loader: "Loader", feed: Feed | None, setup_seconds: float = 0.0) -> None:
-        self._loader, self._feed = loader, feed
-        self._return_step = loader.return_step
+        self._loader = loader
+        self.restart(feed, setup_seconds)
+
+    def restart(self, feed: Feed | None, setup_seconds: float) -> None:
+        """Become a new iterator, which took `setup_seconds` to prepare."""
+        self._feed, self._return_step = feed, self._loader.return_step
         self._claim: Claim = None  # type: ignore[assignment]
         self._errors: list[Skipped] = []
         self._over = self._closed = False
-        # Only every `stride`th batch is measured, so that a tight loop does not pay for the clock.
-        self._stride, self._countdown, self._padded = 1, 0, True
-        self._measured_at = -setup_seconds
+        self._meter = Meter(self._loader._report, setup_seconds)
+        self._unmeasured = 0  # how many more batches may pass before the meter wants to see one
+        self._delivered = 0
 
     def __iter__(self) -> Self:
         return self
@@ -41,7 +42,7 @@ class LoaderIterator:
         return len(self._loader)
 
     def __next__(self) -> Any:
-        if not self._countdown or self._claim.revoked:
+        if not self._unmeasured or self._claim.revoked:
             return self._measured_next()
         try:
             task, batch = self._next()
@@ -50,7 +51,7 @@ class LoaderIterator:
         except StopIteration:
             self._finish()
             raise
-        self._countdown -= 1
+        self._unmeasured -= 1
         self._claim.cursor = task[4]
         return (batch, self._step(task)) if self._return_step else batch
 
@@ -58,46 +59,29 @@ class LoaderIterator:
         if self._over:
             raise StopIteration
         if self._closed:
-            raise RuntimeError("This iterator's loader has been closed. Start a new epoch.")
-        started = perf_counter()
+            raise RuntimeError(
+                "This iterator is closed: its loader was closed, or a newer iterator has taken "
+                "over the persistent workers. Start a new epoch."
+            )
+        self._meter.start()
         if self._claim is None:
-            started += self._measured_at
             self._begin()
-            self._measured_at = started
         if self._claim.revoked:
             raise RuntimeError(
                 "A state was loaded after this iterator had started. Iterate over the loader again."
             )
-        weight, self._stride, self._countdown = self._stride, self._stride + 1, 1
+        self._unmeasured = -1  # lets this one batch take the quick way
         try:
             batch = self.__next__()
-        except Exception:
-            if not self._over:
-                self._stride, self._countdown = weight, 0
-            raise
-        now, report = perf_counter(), self._loader._report
-        report.waiting_seconds += (now - started) * weight
-        if self._padded:
-            self._padded = report._count_padding(batch, weight)
-        period = (now - self._measured_at) / weight
-        self._stride = weight
-        self._settle(now)
-        # An odd stride does not fall into step with workers that take turns.
-        self._stride = min(int(_MEASURE_EVERY_S / max(period, 1e-9)), 2 * weight, _MAX_STRIDE) | 1
-        self._countdown = self._stride - 1
+        finally:
+            self._unmeasured = 0
+        self._unmeasured = self._meter.record(batch)
         return batch
-
-    def _settle(self, now: float) -> None:
-        """Add the batches and the time since the last measurement to the report."""
-        report = self._loader._report
-        report.batches += self._stride - self._countdown
-        report.loop_seconds += now - self._measured_at
-        self._measured_at = now
 
     def _begin(self) -> None:
         loader = self._loader
         if self._feed is None:
-            self._feed = loader._seeded_feed(*loader._progress.upcoming)
+            self._feed = loader._seeded_feed()
         self._next = self._feed.next
         self._claim = loader._progress.claim()
         loader.errors = self._errors
@@ -112,8 +96,6 @@ class LoaderIterator:
             keys = key_list(keys)
         self._delivered += 1
         return Step(self._claim.epoch, number, keys, num_real)
-
-    _delivered = 0
 
     def _take_notes(self, task: Task, result: Noted) -> tuple[Task, Any]:
         loader = self._loader
@@ -147,7 +129,8 @@ class LoaderIterator:
             index, error = skipped[0]
             warn(
                 f"Skipped {name_samples([index])}: {type(error).__name__}: "
-                f"{str(error).partition(chr(10))[0]}. loader.errors lists the samples skipped."
+                f"{str(error).partition(chr(10))[0]}. loader.errors lists the samples skipped. "
+                "A batch that loses all its samples repeats another row, with Step.num_real == 0."
             )
 
     def _finish(self) -> None:
@@ -159,9 +142,8 @@ class LoaderIterator:
         """Stop early, and let go of the workers."""
         if self._claim is not None and not self._closed:
             self._claim.held = False
-            self._countdown += 1  # the batch that would have been measured never came
-            self._settle(perf_counter() if self._over else self._measured_at)
-        self._closed, self._countdown = True, 0
+            self._meter.stop(max(self._unmeasured, 0), self._over)
+        self._closed, self._unmeasured = True, 0
         if self._feed is not None:
             self._feed.close()
             self._feed = self._next = None  # type: ignore[assignment]

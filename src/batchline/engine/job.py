@@ -1,17 +1,18 @@
 """What a worker does: set itself up as torch's would, then answer tasks."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from batchline.engine.fetch import Fetcher, Noted, Place, noted
-from batchline.engine.hazards import WATCHED_BATCHES, Watch, repeated_stream
+from batchline.engine.hazards import WATCHED_BATCHES, Concern, Watch, repeated_stream, whole_stream
 from batchline.engine.plans import Epoch, Task
 from batchline.engine.streams import StreamFetcher
 from batchline.executors.base import Seat
+from batchline.seeding import derive_key
 from batchline.tensors import loaded_torch
 
 
@@ -37,12 +38,12 @@ class LoadingJob:
             self.worker_init_fn(seat.worker)
         if watch:
             watch.begin()
-        return _Worker(fetcher, watch).answer
+        return _Worker(fetcher, watch, seat.worker).answer
 
 
 class _Worker:
-    def __init__(self, fetcher: Fetcher, watch: Watch | None) -> None:
-        self._fetcher, self._watch = fetcher, watch
+    def __init__(self, fetcher: Fetcher, watch: Watch | None, number: int) -> None:
+        self._fetcher, self._watch, self._number = fetcher, watch, number
         self._serial, self._answered = -1, 0
 
     def answer(self, message: tuple[Epoch, Task]) -> Any:
@@ -50,6 +51,8 @@ class _Worker:
         if epoch.serial != self._serial:
             self._serial, self._fetch = epoch.serial, _ended  # should opening the dataset fail
             place = Place.THREAD if self._watch is None else Place.PROCESS
+            if isinstance(self._fetcher, StreamFetcher) and not self._fetcher.whole:
+                epoch = epoch._replace(key=derive_key(epoch.key, self._number))  # positions repeat
             try:
                 self._fetch = self._fetcher.open(epoch, place).quickest()
             except Exception:
@@ -58,21 +61,26 @@ class _Worker:
                 raise
         result = self._fetch(task)
         self._answered += 1
-        if self._watch and self._answered <= WATCHED_BATCHES:
-            return self._watched(self._watch, noted(result))
+        if self._watch and (self._answered <= WATCHED_BATCHES or type(result) is Noted):
+            result = noted(result)
+            result.concerns += self._concerns(self._watch, result)
         return result
 
-    def _watched(self, watch: Watch, result: Noted) -> Noted:
-        fetcher = self._fetcher
-        result.concerns += watch.shared_files()
+    def _concerns(self, watch: Watch, result: Noted) -> Iterator[Concern]:
+        fetcher, early = self._fetcher, self._answered <= WATCHED_BATCHES
+        if early:
+            yield from watch.shared_files()
         if not isinstance(fetcher, StreamFetcher):  # a stream's workers may rightly shuffle alike
-            if self._answered > 1:  # reseeding for sample 0 can look like drawing on
-                result.concerns += watch.shared_generators(self._serial)
-        elif (
-            self._answered == 1 and not result.ended and not fetcher.flavour.worker_was_consulted()
-        ):
-            result.concerns += repeated_stream(result.batch, self._serial)
-        return result
+            if early and self._answered > 1:  # reseeding for sample 0 can look like drawing on
+                yield from watch.shared_generators()
+        elif fetcher.whole:
+            if self._answered == 1 and not fetcher.flavour.consulted("num_workers"):
+                yield from watch.divided_stream()
+        elif not fetcher.flavour.consulted("id") and result.task:
+            if result.ended:
+                yield from whole_stream(fetcher.dataset, len(result.task[1]), self._serial)
+            elif self._answered == 1:
+                yield from repeated_stream(result.batch, self._serial)
 
 
 def _ended(task: Task) -> Noted:

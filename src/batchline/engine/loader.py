@@ -19,10 +19,15 @@ from batchline.engine.sharding import resolve_shard
 from batchline.engine.streams import REQUEST, StreamFetcher, is_running, is_stream
 from batchline.errors import warn, whole_number
 from batchline.seeding import derive_key, preserved_globals
-from batchline.sources.base import Source, Work
+from batchline.sources.base import Work
+from batchline.sources.wrapped import sources_in
 
 _serials = count()
 MAX_SPARES = 1024
+_USED_UP = (
+    "This stream is an iterator that an earlier epoch has used up, or read ahead in. Pass a "
+    "function that makes a new iterator at each call, or keep one iter(loader) for the whole run."
+)
 
 
 class Loader:
@@ -130,7 +135,15 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch that is running or comes next, from 0. It advances by itself."""
+        if "epoch" in vars(self):
+            return vars(self)["epoch"]  # type: ignore[no-any-return]
         return self._progress.epoch
+
+    @epoch.setter
+    def epoch(self, value: Any) -> None:
+        if type(self).__module__.startswith("batchline."):
+            raise AttributeError("epoch cannot be assigned: call set_epoch")
+        vars(self)["epoch"] = value  # a subclass written for torch may keep a count of its own
 
     def set_epoch(self, epoch: int) -> None:
         """Make `epoch` the next to run. Naming the epoch of a loaded state keeps its position."""
@@ -186,8 +199,10 @@ class Loader:
         """The position after the last delivered batch: a few JSON values, alike on every rank."""
         epoch, cursor = self._progress.position
         state = {"version": STATE_VERSION, "epoch": epoch, "cursor": cursor, **self._identity()}
-        if cursor and self._order_is_checked():
-            state["digest"] = self._ordering.listing(state["seed"], epoch).digest
+        if self._order_is_checked():  # even as None: some checkpoint formats load only known keys
+            state["digest"] = (
+                self._ordering.listing(state["seed"], epoch).digest if cursor else None
+            )
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -201,12 +216,15 @@ class Loader:
 
     def _load_state(self, state: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
         check_state(state, identity)
-        seed, epoch, cursor = state["seed"], state["epoch"], state["cursor"]
+        seed, epoch, cursor = identity["seed"], int(state["epoch"]), int(state["cursor"])
         if cursor and seed is None:
             warn(f"Without seed= a loader cannot resume mid-epoch, so epoch {epoch} starts again.")
             cursor = 0
         elif cursor and self._is_stream:
-            warn(f"A stream cannot seek: resuming will read and discard its first {cursor:,} rows.")
+            warn(
+                f"A stream cannot seek: resuming will read and discard its first {cursor:,} rows. "
+                "That is exact if its order does not depend on earlier epochs or outside events."
+            )
         elif cursor:
             if self._order_is_checked():
                 saved, now = state.get("digest"), self._ordering.listing(seed, epoch).digest
@@ -242,15 +260,16 @@ class Loader:
         self._live.add(iterator)
         return iterator
 
-    def _seeded_feed(self, number: int, cursor: int) -> Feed:
+    def _seeded_feed(self) -> Feed:
         self._check_source()
-        epoch, tasks = self._seeded_tasks(number, cursor)
+        self._progress.move_forward(self._ordering.announced_epoch())
+        epoch, tasks = self._seeded_tasks(*self._progress.upcoming)
         crew = self._crew(lambda: derive_key(epoch.key, "workers", epoch.shard.rank) >> 2)
         return self._delivering(crew.feed(self, epoch, tasks))
 
     def _seeded_tasks(self, number: int, cursor: int) -> tuple[Epoch, Iterator[Task] | None]:
         assert self.seed is not None
-        shard, key = self._my_shard(), derive_key(self.seed, number)
+        shard, key = self._my_shard(), derive_key(self.seed, number, *self._ordering.ranks)
         if self._is_stream:
             return self._epoch(key, number=number, cursor=cursor, shard=shard), None
         spares = (
@@ -309,12 +328,14 @@ class Loader:
 
     def _check_source(self) -> None:
         world_size = self._my_shard().world_size
-        if isinstance(self.dataset, Source):
-            self.dataset._check_loader(
+        for source, whole in sources_in(self.dataset):
+            source._check_loader(
                 rows_per_step=self.batch_size and self.batch_size * world_size,
-                sequential=self._ordering.sequential,
+                sequential=self._ordering.sequential and whole,
                 skipping=self.on_error == "skip",
             )
+        if self._stream_had_rows and is_running(self.dataset):
+            raise RuntimeError(_USED_UP)
 
     # What iterators and crews report back.
 
@@ -335,10 +356,7 @@ class Loader:
         if len(task[1]):
             self._stream_had_rows = True
         elif ended and self._stream_had_rows and self._reads_whole_stream() and task is not REQUEST:
-            raise RuntimeError(
-                "This stream had rows in an earlier epoch and has none now: its iterator "
-                "has been used up. Pass a function that makes a new iterator at each call."
-            )
+            raise RuntimeError(_USED_UP)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": None, "_live": None}

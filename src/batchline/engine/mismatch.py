@@ -1,12 +1,27 @@
 """Saying why samples do not collate: which samples, in which field, and what to do."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from typing import Any
 
 from batchline.errors import name_samples
 from batchline.structure import children
 
 
+def _best_effort(diagnosis: Callable[..., str | None]) -> Callable[..., str | None]:
+    """Samples can be anything, and failing to describe them must not hide what happened."""
+
+    @wraps(diagnosis)
+    def guarded(*arguments: Any, **options: Any) -> str | None:
+        try:
+            return diagnosis(*arguments, **options)
+        except Exception:
+            return None
+
+    return guarded
+
+
+@_best_effort
 def explain(
     samples: Sequence[Any], keys: Sequence[Any], padded: bool, field: str = ""
 ) -> str | None:
@@ -39,6 +54,7 @@ def explain(
     return None
 
 
+@_best_effort
 def dropped_keys(samples: Sequence[Any], keys: Sequence[Any], field: str = "") -> str | None:
     """A warning, if collating these samples left out keys that the first of them lacks."""
     first = samples[0]

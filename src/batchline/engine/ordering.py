@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchline.engine.held import preserved
+from batchline.engine.held import keyed
 from batchline.engine.plans import (
     Shard,
     Task,
@@ -39,10 +39,7 @@ class Ordering:
 
     def __init__(self, dataset: Any, shuffle: bool, sampler: Any, batch_sampler: Any) -> None:
         if isinstance(sampler, PlannedSampler):
-            raise ValueError(
-                f"{type(sampler).__name__} makes whole batches: pass it as batch_sampler=, "
-                "not as sampler="
-            )
+            raise sampler._misplaced()
         self.dataset, self.shuffle = dataset, shuffle
         self.whole_batches = batch_sampler is not None
         self.sampler = batch_sampler if self.whole_batches else sampler
@@ -50,6 +47,15 @@ class Ordering:
         self.foreign = not (self.sampler is None or is_planned(self.sampler))
         self.by_rank = any(hasattr(part, "num_replicas") for part in self._samplers())
         """Whether the sampler gives each rank an order of its own."""
+        self.ranks = [
+            part.rank for part in self._samplers() if self.by_rank and hasattr(part, "rank")
+        ]
+        self._epochs_seen: set[int] = set()
+        if isinstance(self.sampler, PlannedSampler) and self.sampler._size != len(dataset):
+            raise ValueError(
+                f"the {type(self.sampler).__name__} was made for {self.sampler._size:,} rows, but "
+                f"the dataset has {len(dataset):,}. Make it from the same split as the dataset."
+            )
         self._listed: dict[tuple[int, int], Listing] = {}
 
     def __len__(self) -> int:
@@ -80,14 +86,8 @@ class Ordering:
             batches = self.listing(seed, epoch).items
             offsets = np.cumsum([0, *map(len, batches)])
             return batch_tasks(batches.__getitem__, offsets, cursor, shard, drop_last)
-        rows, offsets = self.sampler._batches(seed, epoch)
-        return batch_tasks(
-            lambda batch: rows[offsets[batch] : offsets[batch + 1]],
-            offsets,
-            cursor,
-            shard,
-            drop_last,
-        )
+        plan = self.sampler._batches(seed, epoch)
+        return batch_tasks(plan.batch, plan.offsets, cursor, shard, drop_last)
 
     def keys(self, seed: int, epoch: int) -> Iterator[Any]:
         """Every key of an epoch, in the unsharded order."""
@@ -114,11 +114,10 @@ class Ordering:
         with seeded_globals(key), ExitStack() as stack:
             for sampler in self._samplers():
                 if hasattr(sampler, "set_epoch"):
+                    if self.by_rank and hasattr(sampler, "epoch"):  # keep what the user announced
+                        stack.callback(sampler.set_epoch, sampler.epoch)
                     sampler.set_epoch(epoch)
-                generator = getattr(sampler, "generator", None)
-                if hasattr(generator, "manual_seed"):
-                    stack.enter_context(preserved([generator]))
-                    generator.manual_seed(key)
+                stack.enter_context(keyed(sampler, key))
             items: Any = self._read_sampler()
         if self.whole_batches:
             sizes, keys = [*map(len, items)], [*chain.from_iterable(items)]
@@ -134,6 +133,14 @@ class Ordering:
         digest = hashlib.blake2b(f"{len(keys)} {sizes}".encode(), digest_size=8)
         digest.update(content)
         return Listing(items, digest.hexdigest())
+
+    def announced_epoch(self) -> int:
+        """An epoch that the user has given to a `DistributedSampler` directly, or else 0."""
+        announced, self._epochs_seen = self._epochs() - self._epochs_seen, self._epochs()
+        return max(announced, default=0)
+
+    def _epochs(self) -> set[int]:
+        return {getattr(part, "epoch", 0) for part in self._samplers() if self.by_rank}
 
     def _samplers(self) -> tuple[Any, Any]:
         """The sampler, and the one inside it if it is a batch sampler like torch's."""

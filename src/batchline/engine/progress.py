@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 STATE_VERSION = 1
@@ -14,14 +15,16 @@ class Claim:
         cursor: Where the last delivered batch left off. None once the epoch is over.
         revoked: Whether a state has been loaded since.
         held: Whether the iterator still exists.
+        overtaken_at: The cursor when another iterator last claimed an epoch.
     """
 
-    __slots__ = ("__weakref__", "cursor", "epoch", "held", "revoked")
+    __slots__ = ("__weakref__", "cursor", "epoch", "held", "overtaken_at", "revoked")
 
     def __init__(self, epoch: int, cursor: int) -> None:
         self.epoch = epoch
         self.cursor: int | None = cursor
         self.revoked, self.held = False, True
+        self.overtaken_at: int | None = cursor
 
 
 class Progress:
@@ -35,6 +38,8 @@ class Progress:
         self._overruled_at: int | None = -1  # the latest claim's cursor when set_epoch came
 
     def claim(self) -> Claim:
+        for earlier in self._claims:
+            earlier.overtaken_at = earlier.cursor
         self._latest, self._overruled_at = Claim(*self.upcoming), -1
         self._claims.add(self._latest)
         self.upcoming = self._latest.epoch + 1, 0
@@ -43,7 +48,7 @@ class Progress:
     @property
     def position(self) -> tuple[int, int]:
         """The epoch and cursor after the last delivered batch."""
-        claim = self._latest
+        claim = self._following()
         if claim is None or claim.cursor is None or claim.cursor == self._overruled_at:
             return self.upcoming
         return claim.epoch, claim.cursor
@@ -51,7 +56,16 @@ class Progress:
     @property
     def epoch(self) -> int:
         """The epoch that is running or comes next."""
-        return (self.position if self._latest and self._latest.held else self.upcoming)[0]
+        claim = self._following()
+        return (self.position if claim and claim.held else self.upcoming)[0]
+
+    def _following(self) -> Claim | None:
+        """The latest claim, unless that was a passing look from inside a loop that has gone on."""
+        if self._latest and not self._latest.held:
+            for claim in self._claims:
+                if claim.held and not claim.revoked and claim.cursor != claim.overtaken_at:
+                    self._latest = claim
+        return self._latest
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.upcoming[0]:  # naming the upcoming epoch keeps a loaded cursor
@@ -112,7 +126,10 @@ def _field(state: Mapping[str, Any], name: str, optional: bool = False) -> Any:
             f"cannot resume: the state has no {name!r}. It is damaged, or not a batchline loader's."
         )
     value = state[name]
-    if not ((type(value) is int and value >= 0) or (optional and value is None)):
+    if not (
+        (isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0)
+        or (optional and value is None)
+    ):
         raise ValueError(
             f"cannot resume: the state is damaged: {name} should be a whole number, not {value!r}"
         )

@@ -2,9 +2,6 @@
 
 import textwrap
 from dataclasses import dataclass
-from typing import Any
-
-from batchline.structure import Padded, leaves
 
 
 @dataclass(repr=False)
@@ -77,14 +74,6 @@ class Report:
             "Every core is loading. Do the repeated work once, ahead of training, or spread it "
             "over a cluster with batchline.RayExecutor."
         )
-
-    def _count_padding(self, batch: Any, weight: int) -> bool:
-        """Add `weight` batches like this one. Returns whether it held any `Padded`."""
-        found = [leaf for leaf in leaves(batch, Padded) if isinstance(leaf, Padded)]
-        for _, lengths, mask in found:
-            self.real_steps += weight * sum(lengths.tolist())
-            self.padded_steps += weight * mask.shape[0] * mask.shape[1]
-        return bool(found)
 
     def __repr__(self) -> str:
         where = f"on {self.workers} {self.executor}" if self.workers else "in the training process"

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, islice, repeat
 from typing import Any
 
 import numpy as np
@@ -21,21 +21,39 @@ REQUEST: Task = (None, (), 0, 0, 0)
 
 def is_stream(dataset: Any) -> bool:
     """Whether `dataset` is read from start to end, and not by index."""
-    if isinstance(dataset, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())):
+    if _is_torch_stream(dataset):
         return True
     if hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__"):
         return False
     return callable(dataset) or isinstance(dataset, Iterable)
 
 
+class Reader:
+    """Stands for a reader or a plain iterable, where a front end needs a class around it."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __iter__(self) -> Iterator[Any]:
+        return open_stream(self.stream)
+
+    def __len__(self) -> int:
+        return len(self.stream)
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.stream, "set_epoch"):
+            self.stream.set_epoch(epoch)
+
+
 def is_running(dataset: Any) -> bool:
-    """Whether `dataset` is, or stands for, an iterator: reading it uses it up."""
-    stream = (
-        dataset.stream
-        if type(dataset).__module__.startswith("batchline.") and hasattr(dataset, "stream")
-        else dataset
-    )
-    return isinstance(stream, Iterator)
+    """Whether `dataset` is an iterator, which reading uses up. A torch dataset starts afresh."""
+    if isinstance(dataset, Reader):
+        dataset = dataset.stream
+    return isinstance(dataset, Iterator) and not _is_torch_stream(dataset)
+
+
+def _is_torch_stream(dataset: Any) -> bool:
+    return isinstance(dataset, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ()))
 
 
 def open_stream(dataset: Any) -> Iterator[Any]:
@@ -65,11 +83,12 @@ class StreamFetcher(Fetcher):
         self._read_globals: AbstractContextManager[Any] = (
             PrivateGlobals(self._read_scope) if self._seeds else nullcontext()
         )
-        self._broken = False
+        self._broken, self._postponed = False, list[Exception]()
         with self._read_scope, self._read_globals:
             if self.seeded and hasattr(self.dataset, "set_epoch"):
                 self.dataset.set_epoch(self._epoch.number)
-            self._samples = open_stream(self.dataset)
+            # Through `next`, since `iter` restarts a dataset that is its own iterator.
+            self._samples: Iterator[Any] = map(next, repeat(open_stream(self.dataset)))
         if self.shuffle_buffer:
             self._samples = _shuffled(self._samples, self.shuffle_buffer, self._epoch.key)
 
@@ -84,10 +103,7 @@ class StreamFetcher(Fetcher):
         if self._position < self._epoch.cursor:
             self._replay()
         start = self._position
-        # Seeing whether another step follows lets the last batch's state mean the next epoch.
-        ahead = (step if self.drop_last else 1) if self.whole and self.seeded else 0
-        rows = self._read(step + ahead)
-        rows, self._ahead = rows[:step], rows[step:]
+        rows = self._read(step)
         self._position += len(rows)
         if not rows or (self.drop_last and len(rows) < step):
             return Noted(ended=True, task=(None, range(self._position), 0, 0, None))
@@ -95,11 +111,23 @@ class StreamFetcher(Fetcher):
         samples = rows if shard.world_size == 1 else [rows[at - start] for at in positions]
         with self.scope(positions) as scope:
             result = noted(self.collate(samples, positions, scope))
-        cursor = None if len(self._ahead) < ahead else self._position
+        is_last = self.whole and self.seeded and not self._has_rows(step if self.drop_last else 1)
+        cursor = None if is_last else self._position
         result.task = None, positions, num_real, -(-start // step), cursor
         return result
 
+    def _has_rows(self, size: int) -> bool:
+        """Reads ahead, so that the last batch's state can mean the next epoch."""
+        try:
+            self._ahead = self._read(size)
+        except Exception as error:
+            self._postponed.append(error)
+            return True
+        return len(self._ahead) == size
+
     def _read(self, size: int) -> list[Any]:
+        if self._postponed:
+            raise self._postponed.pop()
         if self._broken:
             raise RuntimeError(
                 "This stream raised an error earlier in the epoch, and cannot go on from there. "

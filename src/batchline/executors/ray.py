@@ -13,21 +13,20 @@ import threading
 import time
 import traceback
 import weakref
-from collections import ChainMap, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from batchline.errors import warn
 from batchline.executors.base import Executor, Failure, Job, Lost, Outcome, Seat, raising, started
-from batchline.executors.pickling import reducers
+from batchline.executors.pickling import quickened
 from batchline.kernels import Array
-from batchline.tensors import loaded_torch
 
 _PLACEMENT_S = 15.0  # an actor that has not started by then is taken to be waiting for room
 _CHECK_EVERY_S = 0.5
@@ -291,6 +290,8 @@ def _pack_batch(batch: Any) -> _Parcel:
 
 
 def _pack(value: Any) -> _Parcel:
+    from ray.cloudpickle import CloudPickler  # it knows Ray's references and handles
+
     file, large = io.BytesIO(), []
 
     def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
@@ -299,17 +300,8 @@ def _pack(value: Any) -> _Parcel:
             large.append(np.frombuffer(memory, np.uint8))
         return memory.nbytes < _OUT_OF_BAND_BYTES
 
-    _pickler(loaded_torch())(file, 5, buffer_callback=stays_in_pickle).dump(value)
+    quickened(CloudPickler)(file, 5, buffer_callback=stays_in_pickle).dump(value)
     return file.getvalue(), large
-
-
-@cache
-def _pickler(torch: Any) -> Any:
-    """Ray's, which knows its object references and handles, with our quicker way for arrays."""
-    from ray.cloudpickle import CloudPickler
-
-    table = ChainMap(reducers(torch), CloudPickler.dispatch_table)
-    return type("Pickler", (CloudPickler,), {"dispatch_table": table})
 
 
 def _unpack(parcel: _Parcel) -> Any:

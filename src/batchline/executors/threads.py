@@ -12,17 +12,27 @@ from batchline.executors.base import GRACE_S, Executor, Job, Lost, Outcome, Seat
 
 
 class Threads(Executor):
-    """Daemon threads. One that is stuck cannot be killed, and is left behind at `close`."""
+    """Daemon threads. One that is stuck cannot be killed, and is left behind at `close`.
+
+    The constructor returns once each has started its job.
+    """
 
     def __init__(self, job: Job, size: int) -> None:
         super().__init__(size)
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(size)]
         self._answers: SimpleQueue[tuple[int, Outcome]] = SimpleQueue()
-        stopping = threading.Event()
+        stopping, ready = threading.Event(), threading.Semaphore(0)
         self._threads = [
             threading.Thread(
                 target=_serve,
-                args=(job, Seat(worker, size, own_process=False), inbox, self._answers, stopping),
+                args=(
+                    job,
+                    Seat(worker, size, own_process=False),
+                    inbox,
+                    self._answers,
+                    stopping,
+                    ready,
+                ),
                 name=f"batchline-worker-{worker}",
                 daemon=True,
             )
@@ -31,6 +41,7 @@ class Threads(Executor):
         self._stop = weakref.finalize(self, _stop, self._threads, self._inboxes, stopping, GRACE_S)
         for thread in self._threads:
             thread.start()
+            ready.acquire()
 
     def submit(self, worker: int, ticket: int, message: Any) -> None:
         self._inboxes[worker].put((ticket, message))
@@ -57,8 +68,12 @@ def _serve(
     inbox: SimpleQueue[Any],
     answers: SimpleQueue[Any],
     stopping: threading.Event,
+    ready: threading.Semaphore,
 ) -> None:
-    answer = started(job, seat)
+    try:
+        answer = started(job, seat)
+    finally:
+        ready.release()
     while (letter := inbox.get()) and not stopping.is_set():
         ticket, message = letter
         try:

@@ -1,6 +1,7 @@
 """What the batch samplers share: each is a function from (seed, epoch) to a list of batches."""
 
 import secrets
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,6 +18,9 @@ class Batches(NamedTuple):
     rows: Indices
     offsets: Indices
 
+    def batch(self, number: int) -> Indices:
+        return self.rows[self.offsets[number] : self.offsets[number + 1]]
+
 
 class PlannedSampler(ABC):
     """A batch sampler whose epochs are computed whole, from a key.
@@ -25,7 +29,8 @@ class PlannedSampler(ABC):
     iterates, and each pass is the next epoch.
     """
 
-    def __init__(self, seed: int | None) -> None:
+    def __init__(self, size: int, seed: int | None) -> None:
+        self._size = size  # of the dataset that it was made for
         self.seed = None if seed is None else whole_number("seed", seed, minimum=0)
         self._fallback_seed = _draw_seed() if seed is None else self.seed
         self._epoch = 0
@@ -48,9 +53,16 @@ class PlannedSampler(ABC):
 
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, because torch's loader makes iterators that it never starts.
-        rows, offsets = self._next_batches()
-        for number in range(len(offsets) - 1):
-            yield rows[offsets[number] : offsets[number + 1]].tolist()
+        if sys._getframe(1).f_globals.get("__name__") == "torch.utils.data.sampler":
+            raise self._misplaced()  # torch's BatchSampler is about to batch the batches
+        batches = self._next_batches()
+        for number in range(len(batches.offsets) - 1):
+            yield batches.batch(number).tolist()
+
+    def _misplaced(self) -> ValueError:
+        return ValueError(
+            f"{type(self).__name__} makes whole batches: pass it as batch_sampler=, not as sampler="
+        )
 
     def _next_batches(self) -> Batches:
         self._epoch += 1

@@ -47,7 +47,7 @@ class BucketSampler(PlannedSampler):
         if max_batch_size is not None:
             max_batch_size = whole_number("max_batch_size", max_batch_size)
         lengths = _checked_lengths(lengths, max_tokens)
-        super().__init__(seed)
+        super().__init__(len(lengths), seed)
         self.max_tokens, self.max_batch_size = max_tokens, max_batch_size
         self.shuffle = bool(shuffle)
         self._digest = digest(lengths)

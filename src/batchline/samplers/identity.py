@@ -57,7 +57,7 @@ class IdentitySampler(PlannedSampler):
         if num_batches is None:
             num_batches = -(-len(codes) // self.batch_size)
         self.num_batches = whole_number("num_batches", num_batches)
-        super().__init__(seed)
+        super().__init__(len(codes), seed)
         self._digest = digest(codes)
         self._rows = stable_order(codes)  # identity by identity
 

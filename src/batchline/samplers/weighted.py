@@ -60,7 +60,7 @@ class WeightedSampler(PlannedSampler):
                 f"{len(self._rows):,} rows of positive weight. Lower num_samples, or pass "
                 "replacement=True."
             )
-        super().__init__(seed)
+        super().__init__(len(weights), seed)
         self._digest = digest(weights)
         self._shares = np.maximum(weights[self._rows] / weights.max(), SMALLEST_SHARE)
 
@@ -117,7 +117,7 @@ def _minus_log(values: Array) -> Array:
     fractions, exponents = np.frexp(values)
     ratio = (1 - fractions) / (1 + fractions)  # -log(fraction) is 2 * atanh(ratio)
     square = ratio * ratio
-    series = np.zeros_like(ratio)
+    series: Array = np.zeros_like(ratio)
     for odd in range(15, 0, -2):
         series *= square
         series += 2 / odd

@@ -4,7 +4,7 @@ Only exact types are recognised, since a subclass may index in its own way.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from batchline.kernels import Indices, Store, lookup
 from batchline.sources.base import Source, Work, takes_batches
 from batchline.sources.dense import dense_column
-from batchline.structure import is_text, tensor_converter
+from batchline.structure import children, is_text, tensor_converter
 from batchline.tensors import is_plain_tensor, is_tensor, loaded_torch
 
 
@@ -189,13 +189,23 @@ def torch_class(dataset: object) -> str | None:
     return kind.__name__
 
 
+def sources_in(dataset: Any, whole: bool = True) -> Iterator[tuple[Source, bool]]:
+    """The sources inside torch's dataset classes, and whether each keeps all its rows, in order."""
+    if isinstance(dataset, Source):
+        yield dataset, whole
+    elif torch_class(dataset) == "Subset":
+        yield from sources_in(dataset.dataset, whole=False)
+    elif torch_class(dataset) in ("ConcatDataset", "StackDataset"):
+        for part in children(dataset.datasets) or ():
+            yield from sources_in(part, whole)
+
+
 def fetches_batches(dataset: Any) -> bool:
     """Whether `dataset` has a `__getitems__` that does more than loop over `__getitem__`."""
     match torch_class(dataset):
         case "Subset":
             return fetches_batches(dataset.dataset)
         case "StackDataset":
-            parts = dataset.datasets
-            return any(map(fetches_batches, parts.values() if isinstance(parts, dict) else parts))
+            return any(map(fetches_batches, children(dataset.datasets) or ()))
     method = getattr(dataset, "__getitems__", None)
     return bool(method) and not getattr(method, "__module__", "").startswith("batchline.")

@@ -39,14 +39,8 @@ def start_tasks(sampler: Any, batched: bool) -> Iterator[Task]:
 
 
 def _planned(sampler: Any) -> Iterator[Task]:
-    rows, offsets = sampler._next_batches()
-    yield from batch_tasks(
-        lambda batch: rows[offsets[batch] : offsets[batch + 1]],
-        offsets,
-        0,
-        Shard(),
-        drop_last=False,
-    )
+    plan = sampler._next_batches()
+    yield from batch_tasks(plan.batch, plan.offsets, 0, Shard(), drop_last=False)
 
 
 def _in_order(sampler: SequentialSampler, size: int, drop_last: bool) -> Iterator[Task]:

@@ -1,7 +1,7 @@
 """What the engine must know to make torch's batches, and to be torch's worker."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -69,6 +69,7 @@ class Tensors(Flavour):
         stock_worker._worker_info = WorkerInfo(
             id=worker, num_workers=count, seed=seed, dataset=dataset
         )
+        WorkerInfo.consulted.clear()
         # In a worker, torch's own would stack into a new shared-memory segment each time.
         if stock.default_collate_fn_map[torch.Tensor] is stock.collate_tensor_fn:
             stock.default_collate_fn_map[torch.Tensor] = self._stack
@@ -76,8 +77,8 @@ class Tensors(Flavour):
     def collate_into(self, allocate: Allocate) -> None:
         self._allocate = allocate
 
-    def worker_was_consulted(self) -> bool:
-        return WorkerInfo.consulted
+    def consulted(self, field: str) -> bool:
+        return field in WorkerInfo.consulted
 
     def _stack(self, samples: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
         first = samples[0]
@@ -88,7 +89,7 @@ class Tensors(Flavour):
             memory = self._allocate(first.nbytes * len(samples))
             if memory is not None and all(_can_share(sample, first) for sample in samples):
                 out = torch.from_numpy(memory).view(first.dtype).view(len(samples), *first.shape)
-        return torch.stack(samples, out=out)
+        return torch.stack(samples, out=out).contiguous()  # as from torch's workers
 
 
 def _can_share(sample: Any, first: torch.Tensor) -> bool:
@@ -111,14 +112,13 @@ def _collation_is_extended() -> bool:
 
 
 class WorkerInfo(stock_worker.WorkerInfo):
-    """torch's, noting whether anyone has asked which worker this is."""
+    """torch's, noting which of its fields have been read."""
 
     __slots__ = ()
-    consulted = False
+    consulted: ClassVar[set[str]] = set()
 
     def __getattribute__(self, name: str) -> Any:
-        if name == "id":
-            WorkerInfo.consulted = True
+        WorkerInfo.consulted.add(name)
         return super().__getattribute__(name)
 
 

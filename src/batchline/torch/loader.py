@@ -16,7 +16,7 @@ from batchline.engine.feeds import Feed
 from batchline.engine.fetch import Flavour
 from batchline.engine.loader import Loader
 from batchline.engine.plans import Epoch, Shard, Task, key_list
-from batchline.engine.streams import is_stream, open_stream
+from batchline.engine.streams import Reader, is_stream
 from batchline.errors import warn
 from batchline.seeding import derive_key, preserved_globals
 from batchline.sources.base import Source
@@ -165,12 +165,13 @@ class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
             return self.sampler.watching(super().__iter__())  # type: ignore[union-attr]
         started = perf_counter()
         crew, feed = self._unseeded_feed()
-        iterator = self._new_iterator(feed, perf_counter() - started)
-        if crew is self._iterator:  # as in torch, persistent workers have one iterator
-            if (earlier := crew.iterator and crew.iterator()) is not None:
-                earlier.__dict__, iterator.__dict__ = iterator.__dict__, earlier.__dict__
-                iterator = earlier
+        seconds = perf_counter() - started
+        iterator = crew.iterator and crew.iterator()
+        if iterator is None:
+            iterator = self._new_iterator(feed, seconds)
             crew.iterator = weakref.ref(iterator)
+        else:  # as in torch, persistent workers have one iterator
+            iterator.restart(feed, seconds)
         return iterator
 
     def _unseeded_feed(self) -> tuple[Crew, Feed]:
@@ -286,7 +287,9 @@ class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
         return None if any(self.collate_fn is default for default in defaults) else self.collate_fn
 
     def _reads_whole_stream(self) -> bool:
-        as_in_torch = self.seed is None and not isinstance(self.dataset, _Stream)
+        as_in_torch = self.seed is None and not isinstance(
+            self.dataset, _Stream | stock.IterDataPipe
+        )
         return not (
             as_in_torch and (self.executor in ("auto", "processes") or not self.num_workers)
         )
@@ -307,21 +310,8 @@ class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
                 )
 
 
-class _Stream(stock.IterableDataset[Any]):
+class _Stream(Reader, stock.IterableDataset[Any]):
     """A reader or an iterable, as something that torch and the trainers know to be a stream."""
-
-    def __init__(self, stream: Any) -> None:
-        self.stream = stream
-
-    def __iter__(self) -> Iterator[Any]:
-        return open_stream(self.stream)
-
-    def __len__(self) -> int:
-        return len(self.stream)
-
-    def set_epoch(self, epoch: int) -> None:
-        if hasattr(self.stream, "set_epoch"):
-            self.stream.set_epoch(epoch)
 
 
 def is_ours(dataset: Any) -> bool:

@@ -6,7 +6,7 @@ TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard native/*)
 
-.PHONY: demo test lint bench docs interop sanitize clean
+.PHONY: demo test lint bench publish docs interop sanitize clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/sequence_classifier.py
@@ -23,6 +23,9 @@ lint: $(VENV)/.dev
 # ONLY="dense sequences" runs some workloads. torchvision needs the newer torch.
 bench: $(BENCH_VENV)/.bench
 	$(BENCH_VENV)/bin/python -m benchmarks $(ONLY)
+
+publish: $(BENCH_VENV)/.bench
+	$(BENCH_VENV)/bin/python -m benchmarks.publish
 
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict

@@ -3,7 +3,8 @@
 The import is timed in new processes that have already imported NumPy. Growth is the time for a
 batch at 2M rows over that at 200k: once with real rows, and once with one row repeated by a stride
 of 0, which leaves the cache out of it. A shuffle's memory is the peak that tracemalloc sees up to
-the first batch: it counts Python objects and NumPy arrays, but not tensors.
+the first batch: it counts Python objects and NumPy arrays, but not tensors. The cost of
+report() is taken on a single column of labels, against the same loader with its meter switched off.
 """
 
 import statistics
@@ -12,10 +13,12 @@ import sys
 import tracemalloc
 from collections.abc import Iterable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils import data
 
+from batchline.engine.meter import Meter
 from batchline.torch import DataLoader
 from benchmarks.harness import OURS, epoch, race, record
 
@@ -57,6 +60,21 @@ def shuffle_memory() -> None:
     record("Python's heap while shuffling 1M rows", "bytes a row", figures, at_most=8)
 
 
+def report_cost() -> None:
+    def unmeasured() -> int:
+        with mock.patch.object(Meter, "record", lambda meter, batch: ROWS):
+            return epoch(loader)()
+
+    loader = DataLoader(data.TensorDataset(torch.arange(ROWS)), 32, shuffle=True)
+    times = race({OURS: epoch(loader), "unmeasured": unmeasured}, rounds=101)
+    record(
+        "The fastest path, measured for report()",
+        "µs a batch",
+        times,
+        speedups={"unmeasured": 1 / 1.03},
+    )
+
+
 def seed_cost() -> None:
     dataset = data.TensorDataset(torch.randn(ROWS, 10, 5), torch.arange(ROWS))
     for batch_size in (32, 256):
@@ -81,6 +99,7 @@ def main() -> None:
     growth("Ten times the rows, 40 to 400 MB", torch.randn(10 * ROWS, 10, 5), None)
     shuffle_memory()
     seed_cost()
+    report_cost()
 
 
 if __name__ == "__main__":

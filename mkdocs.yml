@@ -1,0 +1,43 @@
+site_name: batchline
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - index.md
+  - getting-started.md
+  - migrating.md
+  - vectorize.md
+  - sequences.md
+  - samplers.md
+  - workers.md
+  - reproducibility.md
+  - distributed.md
+  - files.md
+  - images.md
+  - language-models.md
+  - time-series.md
+  - readers.md
+  - trainers.md
+  - gpu.md
+  - ray.md
+  - performance.md
+  - architecture.md
+  - api.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            filters: ["!^_"]
+            heading_level: 3
+            merge_init_into_class: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+            docstring_options:
+              warn_missing_types: false

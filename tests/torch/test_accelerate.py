@@ -166,6 +166,20 @@ def test_what_accelerate_would_shard_wrongly_needs_a_seed(place):
 
 
 @ranks.several()
+def test_an_unseeded_reader_is_read_once_whatever_the_workers(place):
+    loader = DataLoader(lambda: range(12), 2, num_workers=2)
+    rows = epochs_of(prepare(new_accelerator(dispatch_batches=False), loader), 1)
+    assert sorted(np.ravel(from_all_ranks(place, rows))) == list(range(12))
+
+
+@ranks.several()
+def test_lanes_are_not_dealt_out_by_accelerate(place):
+    loader = DataLoader(bl.Lanes(np.arange(80), lanes=4, length=3), 4)
+    with pytest.raises(ValueError, match="Lanes must be read in order"):
+        list(prepare(new_accelerator(), loader))
+
+
+@ranks.several()
 def test_split_batches_divides_the_batch_size(place):
     accelerator = new_accelerator(split_batches=True)
     loader = prepare(accelerator, seeded("shuffled", batch_size=6))

@@ -14,7 +14,7 @@ ranks = Ranks(__name__, 2)
 
 def fabric_for(place):
     strategy = "ddp" if place.world_size > 1 else "auto"
-    fabric = lightning.Fabric("cpu", strategy, devices=place.world_size)
+    fabric = lightning.Fabric(accelerator="cpu", strategy=strategy, devices=place.world_size)
     fabric.launch()
     return fabric
 

@@ -273,11 +273,18 @@ def test_resuming_from_an_epochs_end_sees_what_an_unbroken_run_sees(place, kind)
     for step in (steps, 2 * steps):
         path = place.folder / f"step={step}.ckpt"
         assert run(checkpoint=path, max_epochs=3)[0] == unbroken[step:]
-        seen, _ = run(checkpoint=path, max_steps=3 * steps)
-        if kind == "limited":  # Lightning's step too many, which the manual tells of
-            assert seen[1:] == unbroken[step:-1]
-        else:
-            assert seen == unbroken[step:]
+        assert run(checkpoint=path, max_steps=3 * steps)[0] == unbroken[step:]
+
+
+def test_resuming_a_resumed_run(tmp_path):
+    """After the first resume, Lightning's epoch numbers are one too high."""
+    place, make = Place(0, 1, tmp_path), partial(seeded, "shuffled")
+    seen, _ = fit(place, make, max_steps=6, callbacks=[checkpoints(place)])
+    for step, stop in ((6, 8), (8, 12), (12, 20)):
+        saving = [checkpoints(place, every_n_train_steps=8 if stop == 8 else None)]
+        path = tmp_path / f"step={step}.ckpt"
+        seen += fit(place, make, checkpoint=path, max_steps=stop, callbacks=saving)[0]
+    assert seen == epochs_of(make(), 4)[:20]
 
 
 def test_a_state_loaded_by_hand_loses_no_epoch():

@@ -12,10 +12,10 @@ from torch.utils import data as stock
 
 from batchline.engine.iterator import LoaderIterator
 from batchline.engine.loader import Loader
-from batchline.engine.ordering import is_planned
+from batchline.engine.ordering import Ordering, is_planned
 from batchline.engine.plans import Shard, key_list
 from batchline.errors import warn
-from batchline.torch.loader import DataLoader
+from batchline.torch.loader import DataLoader, _Stream
 
 __all__ = ["prepare"]
 
@@ -107,10 +107,12 @@ def _sharded_by_accelerate(accelerator: Accelerator, loader: DataLoader[Any]) ->
     prepared = accelerator.prepare_data_loader(loader)
     base, ours = prepared.base_dataloader, copy.copy(loader)
     if loader._is_stream:
-        vars(ours).update(dataset=base.dataset, batch_size=base.batch_size)
+        stream = base.dataset
+        if isinstance(loader.dataset, _Stream) and stream is not loader.dataset:
+            stream = _Stream(stream)  # still to be read once, and not by each worker
+        vars(ours).update(dataset=stream, batch_size=base.batch_size)
     elif base.batch_sampler is not loader.batch_sampler:
-        if hasattr(loader.dataset, "_check_loader"):
-            loader.dataset._check_loader(rows_per_step=None, sequential=False, skipping=False)
+        ours._ordering = Ordering(loader.dataset, False, None, base.batch_sampler)
         vars(ours).update(sampler=base.sampler, batch_sampler=base.batch_sampler)
         vars(ours).update(batch_size=base.batch_size, drop_last=base.drop_last)
     ours.generator = base.generator
@@ -224,7 +226,7 @@ class _OwnBatches:
 
 def _stock_can_make_batches(loader: DataLoader[Any]) -> bool:
     changed = loader.batch_transform or loader.return_step or loader.on_error == "skip"
-    planned_stream = loader._is_stream and (loader.seed is not None or loader.shuffle_buffer)
+    planned_stream = loader._is_stream and (loader._reads_whole_stream() or loader.shuffle_buffer)
     return not (changed or planned_stream)
 
 

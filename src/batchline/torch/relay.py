@@ -7,6 +7,7 @@ with it, they wrap that sampler and build the loader again. Nothing here imports
 import copy
 import traceback
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import distributed
@@ -21,6 +22,12 @@ from batchline.engine.sharding import resolve_shard
 from batchline.errors import warn
 
 
+@dataclass
+class _Resume:
+    by_lightning: bool = False
+    repeats_epoch: bool = False
+
+
 class Relay(Sampler[Any]):
     """A seeded loader's `sampler`. It passes epochs on, and iterates the order before sharding.
 
@@ -32,8 +39,7 @@ class Relay(Sampler[Any]):
         self.ordering, self.progress, self.report, self.seed = ordering, progress, report, seed
         self.data_source = ordering.dataset
         self.alike_on_all_ranks = False
-        self._lightning_resumes = False
-        self._resumed: LoaderIterator | None = None
+        self._resume = _Resume()  # shared with copies
         self._rows = ordering
         if ordering.whole_batches:  # beside a batch sampler of any other kind, torch's is unused
             inner = ordering.sampler.sampler if type(ordering.sampler) is BatchSampler else None
@@ -41,16 +47,8 @@ class Relay(Sampler[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Only moves forward, since some trainers count from 0 again after a resume."""
-        resumed, self._resumed = self._resumed, None
-        if (
-            resumed is not None
-            and resumed._claim is None
-            and self.progress.upcoming == (epoch + 1, 0)
-        ):
-            # With max_steps, Lightning re-enters an epoch that its checkpoint had finished, for
-            # one more batch. That would be the next epoch's first, and the rest would be lost.
-            resumed._over = True
-        self.progress.move_forward(epoch)
+        if not self._resume.by_lightning:
+            self.progress.move_forward(epoch)
         if self.alike_on_all_ranks and (ranks := _world_size()) > 1:
             self.alike_on_all_ranks = False
             warn(
@@ -59,14 +57,26 @@ class Relay(Sampler[Any]):
             )
 
     def note_load(self) -> None:
-        """Only a state that Lightning itself restores counts its epochs as Lightning does."""
-        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
-        self._lightning_resumes = "_load_combined_loader_states" in callers
+        """If Lightning has just restored the position, allow for the way in which it goes on.
+
+        From an epoch's end, with `max_steps`, it enters that epoch again for one batch, and its
+        epoch numbers are one too high ever after. No call tells of this, but its loop does.
+        """
+        self._resume.by_lightning = self._resume.repeats_epoch = False
+        for frame, _ in traceback.walk_stack(None):
+            if frame.f_code.co_name == "_load_combined_loader_states":
+                loop, (epoch, cursor) = frame.f_locals["self"], self.progress.upcoming
+                self._resume.by_lightning = True
+                if loop.epoch_loop.batch_progress.is_last_batch:
+                    epochs = loop.epoch_progress.total
+                    self._resume.repeats_epoch = epochs.completed < epochs.processed
+                    if cursor:  # cut short by limit_train_batches
+                        self.progress.set_epoch(epoch + 1)
 
     def watching(self, iterator: LoaderIterator) -> LoaderIterator:
-        """`iterator`, remembered if Lightning resumes with it: it names the epoch afterwards."""
-        if self._lightning_resumes:
-            self._lightning_resumes, self._resumed = False, iterator
+        """`iterator`, emptied if it is for an epoch that Lightning has already finished."""
+        if self._resume.repeats_epoch:
+            self._resume.repeats_epoch, iterator._over = False, True
         return iterator
 
     def __len__(self) -> int:

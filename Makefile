@@ -55,5 +55,5 @@ $(VENV)/.examples $(VENV)/.dev $(VENV)/.docs: $(VENV)/.%: $(BUILD_INPUTS)
 
 $(BENCH_VENV)/.bench: $(BUILD_INPUTS)
 	test -x $(BENCH_VENV)/bin/pip || $(PYTHON) -m venv $(BENCH_VENV)
-	$(BENCH_VENV)/bin/pip install -q -c constraints.txt torch==2.14.1 -e '.[bench]'
+	$(BENCH_VENV)/bin/pip install -q -c constraints.txt torch==2.14.1 torchvision==0.29.1 -e '.[bench]'
 	touch $@

@@ -101,7 +101,8 @@ class _Arrays(Flavour):
     def convert(self, batch: Any) -> Any:
         return _to_arrays(batch)
 
-    convert_sample = convert
+    def convert_sample(self, sample: Any) -> Any:
+        return _to_arrays(sample)
 
     def wrap(self, dataset: Any) -> tuple[Wrapped, Callable[[Any], Any]]:
         wrapped = Wrapped(dataset, tensors=False, other=_decline)

@@ -139,3 +139,17 @@ def test_rows_cannot_be_split_off_or_overrun():
         source.split([0.5, 0.5])
     with pytest.raises(IndexError):
         source.take([len(source)])
+
+
+def test_no_wrapper_hides_lanes_from_the_check():
+    source, data = bl.Lanes(range(100), lanes=4, length=5), torch.utils.data
+    for dataset, options in [
+        (data.random_split(source, [0.5, 0.5])[0], {}),
+        (data.StackDataset(text=source), {"shuffle": True}),
+        (data.ConcatDataset([source, source]), {"shuffle": True}),
+        (bl.Table({"text": source}).split([0.5, 0.5])[0], {}),
+        (source, {"num_workers": 2, "in_order": False}),
+    ]:
+        with pytest.raises(ValueError, match="must be read in order"):
+            DataLoader(dataset, batch_size=4, **options)
+    assert_same(list(DataLoader(data.Subset(source, range(4)), 4)), [DataLoader(source, 4).peek()])

@@ -205,3 +205,13 @@ def test_a_tensor_that_moves_to_shared_memory_is_followed():
 def test_the_kernel_never_slides_out_of_its_store(count, first, stride, length):
     with pytest.raises((IndexError, ValueError)):
         Store([np.arange(10)]).slide([2], count, first, stride, length)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_loader_warns_of_torchs_random_split():
+    windows, data = bl.Windows(SERIES, 4, horizon=2), torch.utils.data
+    for dataset in windows, data.ConcatDataset([windows, windows]):
+        with pytest.warns(UserWarning, match=r"random_split .*gap=5"):
+            DataLoader(data.random_split(dataset, [0.8, 0.2])[0])
+    DataLoader(data.Subset(windows, range(5, 20)))
+    DataLoader(data.random_split(bl.Windows(SERIES, 3, stride=3), [0.8, 0.2])[0])

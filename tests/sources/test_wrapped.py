@@ -195,12 +195,6 @@ def test_sources_keep_their_padding_inside_torchs_classes(kind):
     assert batch["name"] == [str(row) for row in expected]
 
 
-def test_lanes_are_checked_through_a_subset():
-    lanes = bl.Lanes(np.arange(50), lanes=2, length=3)
-    with pytest.raises(ValueError, match="Lanes"):
-        DataLoader(data.Subset(lanes, [3, 0]), 2)
-
-
 def test_an_index_out_of_range_names_the_row_and_column():
     with pytest.raises(IndexError, match=r"(?s)row 5 is out of range.*column 'x'"):
         list(DataLoader(bl.Table({"x": [1, 2]}), sampler=[5]))

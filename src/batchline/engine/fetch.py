@@ -62,7 +62,7 @@ class Flavour(ABC):
 class Skipped(NamedTuple):
     """A sample that `on_error="skip"` left out, and the exception that it raised."""
 
-    index: Any  # type: ignore[assignment]
+    index: Any
     error: BaseException
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -113,7 +113,6 @@ class Fetcher:
     transform: Callable[[Any], Any] | None = None
     batched: bool = True
     seeded: bool = False
-    skipping: bool = False
 
     def open(self, epoch: Epoch, place: Place) -> Self:
         """A fetcher for one epoch, which has had a fresh look at the dataset."""
@@ -178,10 +177,6 @@ class Fetcher:
             return self._blaming("batch_transform", task[0], self.transform, result)
 
     def _load(self, task: Task) -> Any:
-        if self.skipping:
-            from batchline.engine.skipping import load_skipping
-
-            return load_skipping(self, task, self._epoch.spares)
         return self.load(task[0], task[1])
 
     def load(self, keys: Any, positions: Sequence[int]) -> Any:

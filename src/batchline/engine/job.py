@@ -45,6 +45,7 @@ class _Worker:
     def __init__(self, fetcher: Fetcher, watch: Watch | None, number: int) -> None:
         self._fetcher, self._watch, self._number = fetcher, watch, number
         self._serial, self._answered = -1, 0
+        self._fetch: Callable[[Task], Any] = _ended
 
     def answer(self, message: tuple[Epoch, Task]) -> Any:
         epoch, task = message

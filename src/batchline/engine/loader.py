@@ -16,11 +16,12 @@ from batchline.engine.plans import Epoch, Shard, Task
 from batchline.engine.progress import STATE_VERSION, Progress, check_state, refusal
 from batchline.engine.report import Report
 from batchline.engine.sharding import resolve_shard
+from batchline.engine.skipping import SkippingFetcher
 from batchline.engine.streams import REQUEST, StreamFetcher, is_running, is_stream
 from batchline.errors import warn, whole_number
 from batchline.seeding import derive_key, preserved_globals
 from batchline.sources.base import Work
-from batchline.sources.wrapped import sources_in
+from batchline.sources.wrapped import check_sources
 
 _serials = count()
 MAX_SPARES = 1024
@@ -310,7 +311,8 @@ class Loader:
             batched,
         )
         if not self._is_stream:
-            return Fetcher(*common, self.seed is not None, self.on_error == "skip")
+            kind = SkippingFetcher if self.on_error == "skip" else Fetcher
+            return kind(*common, seeded=self.seed is not None)
         return StreamFetcher(
             *common,
             seeded=self.seed is not None,
@@ -328,12 +330,12 @@ class Loader:
 
     def _check_source(self) -> None:
         world_size = self._my_shard().world_size
-        for source, whole in sources_in(self.dataset):
-            source._check_loader(
-                rows_per_step=self.batch_size and self.batch_size * world_size,
-                sequential=self._ordering.sequential and whole,
-                skipping=self.on_error == "skip",
-            )
+        check_sources(
+            self.dataset,
+            rows_per_step=self.batch_size and self.batch_size * world_size,
+            sequential=self._ordering.sequential and self.in_order,
+            skipping=self.on_error == "skip",
+        )
         if self._stream_had_rows and is_running(self.dataset):
             raise RuntimeError(_USED_UP)
 

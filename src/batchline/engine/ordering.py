@@ -128,7 +128,9 @@ class Ordering:
             items = rows
         # Other keys may print as their addresses, which differ from run to run.
         content = (
-            repr([key for key in keys if isinstance(key, str)]).encode() if rows is None else rows
+            repr([key for key in keys if isinstance(key, str)]).encode()
+            if rows is None
+            else rows.tobytes()
         )
         digest = hashlib.blake2b(f"{len(keys)} {sizes}".encode(), digest_size=8)
         digest.update(content)

@@ -86,7 +86,7 @@ class Given:
         return len(self.keys)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.keys)
+        yield from self.keys
 
 
 def own_keys(batch: Any) -> list[Any] | Given:

@@ -12,7 +12,12 @@ from batchline.errors import name_samples
 Failures = dict[int, Exception]
 
 
-def load_skipping(fetcher: Fetcher, task: Task, spares: Sequence[Any]) -> Any:
+class SkippingFetcher(Fetcher):
+    def _load(self, task: Task) -> Any:
+        return _load_skipping(self, task, self._epoch.spares)
+
+
+def _load_skipping(fetcher: Fetcher, task: Task, spares: Sequence[Any]) -> Any:
     """The batch of a task's good rows. If it has none, a filler made of the first good spare."""
     given, positions, num_real, number, cursor = task
     result, failed = _load_survivors(fetcher, given, positions)

@@ -221,7 +221,7 @@ class View(Source):
         return self._source._overlap()
 
     def _check_loader(self, **settings: Any) -> None:
-        self._source._check_loader(**settings)
+        self._source._check_loader(**{**settings, "sequential": False})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._source, self._rows)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from batchline.kernels import Indices, checked_rows
+from batchline.seeding import row_scopes
 from batchline.sources.base import ColumnView, Source, View, Work
 from batchline.sources.buffer import Buffer
 from batchline.sources.dense import Dense
@@ -121,8 +122,6 @@ class Merged(Source):
         return _merge(pieces, np.argsort(np.argsort(owners, kind="stable")))
 
     def _take_singly(self, owners: Indices, rows: Indices) -> Any:
-        from batchline.seeding import row_scopes
-
         pieces = []
         for number, scope in enumerate(row_scopes(len(rows))):
             with scope:

@@ -148,6 +148,7 @@ class Table(Source):
         return max(column._overlap() for column in self._columns.values())
 
     def _check_loader(self, **settings: Any) -> None:
+        settings["sequential"] &= self._rows is None
         for column in self._columns.values():
             column._check_loader(**settings)
 

@@ -4,14 +4,16 @@ Only exact types are recognised, since a subclass may index in its own way.
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from batchline.errors import warn
 from batchline.kernels import Indices, Store, lookup
 from batchline.sources.base import Source, Work, takes_batches
-from batchline.sources.dense import dense_column
+from batchline.sources.buffer import Buffer
+from batchline.sources.dense import Dense, dense_column
 from batchline.structure import children, is_text, tensor_converter
 from batchline.tensors import is_plain_tensor, is_tensor, loaded_torch
 
@@ -153,9 +155,6 @@ class Wrapped:
 
 
 def _as_tensors(array: np.ndarray[Any, Any]) -> Source:
-    from batchline.sources.buffer import Buffer
-    from batchline.sources.dense import Dense
-
     if any(stride < 0 for stride in array.strides[1:]) or (array.ndim, array.dtype) == (1, "u8"):
         raise Declined("torch's collation refuses this array's rows")
     try:
@@ -186,18 +185,29 @@ def torch_class(dataset: object) -> str | None:
     kind, module = type(dataset), sys.modules.get("torch.utils.data")
     if getattr(module, kind.__name__, None) is not kind or "__getitems__" in vars(dataset):
         return None
-    return kind.__name__
+    return str(kind.__name__)
 
 
-def sources_in(dataset: Any, whole: bool = True) -> Iterator[tuple[Source, bool]]:
-    """The sources inside torch's dataset classes, and whether each keeps all its rows, in order."""
+def check_sources(dataset: Any, **settings: Any) -> int:
+    """Run `_check_loader` on each source under torch's dataset classes. Returns their overlap."""
     if isinstance(dataset, Source):
-        yield dataset, whole
-    elif torch_class(dataset) == "Subset":
-        yield from sources_in(dataset.dataset, whole=False)
-    elif torch_class(dataset) in ("ConcatDataset", "StackDataset"):
-        for part in children(dataset.datasets) or ():
-            yield from sources_in(part, whole)
+        dataset._check_loader(**settings)
+        return dataset._overlap()
+    match torch_class(dataset):
+        case "Subset":
+            rows = dataset.indices
+            settings["sequential"] &= type(rows) is range and rows == range(len(rows))
+            overlap = check_sources(dataset.dataset, **settings)
+            if overlap and len(rows) < len(dataset.dataset) and (np.diff(rows[:256]) < 0).any():
+                warn(
+                    "This is a random part of windows that overlap, as random_split makes, so it "
+                    f"leaks into the other parts. Use split(shuffle=False, gap={overlap})."
+                )
+            return overlap
+        case "StackDataset" | "ConcatDataset":
+            parts = children(dataset.datasets) or ()
+            return max((check_sources(part, **settings) for part in parts), default=0)
+    return 0
 
 
 def fetches_batches(dataset: Any) -> bool:

@@ -34,7 +34,7 @@ from batchline.torch.relay import (
 T_co = TypeVar("T_co", covariant=True)
 
 
-class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
+class DataLoader(Loader, stock.DataLoader[T_co]):
     """torch's `DataLoader`, faster, and with what it lacks.
 
     It takes all of torch's arguments. With the options below at their defaults it gives the same
@@ -162,11 +162,11 @@ class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
         if self.num_workers and self.prefetch_factor is not None and self.prefetch_factor <= 0:
             raise AssertionError("prefetch_factor must be at least 1")
         if self.seed is not None:
-            return self.sampler.watching(super().__iter__())  # type: ignore[union-attr]
+            return self.sampler.watching(super().__iter__())  # type: ignore[attr-defined]
         started = perf_counter()
         crew, feed = self._unseeded_feed()
         seconds = perf_counter() - started
-        iterator = crew.iterator and crew.iterator()
+        iterator = crew.iterator() if crew.iterator else None
         if iterator is None:
             iterator = self._new_iterator(feed, seconds)
             crew.iterator = weakref.ref(iterator)
@@ -188,7 +188,7 @@ class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
         crew = self._crew(base_seed)
         if self.num_workers:
             if not crew.passes:
-                self.check_worker_number_rationality()  # type: ignore[no-untyped-call]
+                self.check_worker_number_rationality()
             tasks = self._start_tasks(sampler)
         epoch, tasks = self._unseeded_epoch(derive_key(crew.base_seed, crew.passes), tasks)
         self._streamed = 0
@@ -257,7 +257,7 @@ class DataLoader(Loader, stock.DataLoader[T_co]):  # type: ignore[misc]
             identity = {**state, "seed": None}
         super()._load_state(state, identity)
         if self.seed is not None:
-            self.sampler.note_load()  # type: ignore[union-attr]
+            self.sampler.note_load()  # type: ignore[attr-defined]
 
     def _my_shard(self) -> Shard:
         return Shard() if is_recorder(self.batch_sampler) else super()._my_shard()

@@ -5,6 +5,7 @@
 
 import datetime
 import functools
+import gc
 import importlib
 import json
 import multiprocessing
@@ -125,6 +126,7 @@ def _run_rank(ranks, rank, folder):
 
 if __name__ == "__main__":
     ranks, folder = importlib.import_module(sys.argv[1]).ranks, Path(sys.argv[2])
+    gc.freeze()  # trainers collect garbage often, which is slow with so much imported
     processes = [
         multiprocessing.get_context("fork").Process(target=_run_rank, args=(ranks, rank, folder))
         for rank in range(ranks.world_size)

@@ -1,5 +1,6 @@
 """Accelerate, on one process and three: with two, filler is always last anyway."""
 
+import gc
 import random
 from functools import partial
 
@@ -46,7 +47,9 @@ def new_accelerator(accumulate=1, **configuration):
 
 @pytest.fixture(autouse=True)
 def leave_no_state():
+    gc.freeze()  # Accelerate collects garbage often, which is slow with so much imported
     yield
+    gc.unfreeze()
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
 
@@ -148,6 +151,7 @@ def test_a_distributed_sampler_is_not_sharded_again(place):
         sampler.set_epoch(epoch)
         expected += stock.BatchSampler(sampler, 2, False)
     for seed in (None, 0):
+        sampler.set_epoch(0)
         loader = DataLoader(range(ROWS), 2, sampler=sampler, seed=seed)
         assert epochs_of(prepare(new_accelerator(), loader), 2) == expected
 

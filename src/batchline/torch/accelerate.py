@@ -159,7 +159,7 @@ class _Prepared(DataLoaderShard):  # type: ignore[misc]
     @property
     def total_batch_size(self) -> int | None:
         loader = self.base_dataloader
-        return loader.batch_size and loader.batch_size * loader._my_shard().world_size  # type: ignore[no-any-return]
+        return loader.batch_size and loader.batch_size * loader._my_shard().world_size
 
 
 def _marking_last(batches: LoaderIterator) -> Iterator[tuple[Any, bool]]:

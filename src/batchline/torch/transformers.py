@@ -76,7 +76,7 @@ class Trainer(transformers.Trainer):
             transformers.default_data_collator,
             collate,
         ):
-            self._set_signature_columns_if_needed()  # type: ignore[no-untyped-call]
+            self._set_signature_columns_if_needed()
             wanted = self._signature_columns if args.remove_unused_columns else None
             given = {**given, "batch_transform": _ModelInputs(given.get("batch_transform"), wanted)}
         else:

@@ -98,6 +98,9 @@ def test_a_batch_sampler_as_the_sampler():
         lambda i: {"a": np.float32(i), "b": [i, i], "c": {"d": np.ones((2, i % 1 + 1), "u1")}},
         lambda i: Pair(torch.tensor(i), collections.OrderedDict(z=i)),
         lambda i: i if i % 2 else i + 0.5,
+        lambda i: np.full((2, 3), i, "f4" if i % 2 else "i8"),
+        lambda i: np.full((2, 3), i).T,
+        lambda i: np.full(2, i, "f2") if i else np.ma.ones(2, "f2"),
         str,
     ],
 )

@@ -1,8 +1,8 @@
 """Label tweets at three levels with one encoder: offensive or not, targeted or not, and at whom.
 
-    python examples/multitask.py FOLDER
+    python examples/multitask.py --data olid
 
-FOLDER holds the original files of OLID (Zampieri et al., NAACL 2019), from
+The folder holds the original files of OLID (Zampieri et al., NAACL 2019), from
 scholar.harvard.edu/malmasi/olid. The tweets contain offensive language. Most of them have no label
 at the lower two levels, and the loss ignores those.
 """
@@ -10,6 +10,7 @@ at the lower two levels, and the loss ignores those.
 import argparse
 import copy
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -169,14 +170,17 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("--data", type=Path, default="olid", help="the folder of OLID's files")
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="scores are averaged")
     options = parser.parse_args(arguments)
     try:
-        train, held_out, tests, vocabulary = load_tables(options.folder)
+        train, held_out, tests, vocabulary = load_tables(options.data)
     except (OSError, ValueError) as error:
-        raise SystemExit(f"{error}\nSee --help for where to get the data.") from None
+        sys.exit(
+            f"{error}\nDownload OLID from https://scholar.harvard.edu/malmasi/olid, unpack it, and "
+            "name its folder with --data."
+        )
 
     torch.set_num_threads(1)  # the model is too small to gain from more
     runs = []

@@ -42,16 +42,22 @@ def scores_in(output):
 
 
 def test_all_three_heads_learn(folder, capsys):
-    example.main([str(folder), "--epochs", "4"])
+    example.main(["--data", str(folder), "--epochs", "4"])
     scores, majority = scores_in(capsys.readouterr().out)
     assert len(scores) == 3 and scores.min() > 0.95 and majority.max() < 0.5
 
 
 def test_olid(shared, capsys):
-    example.main([str(shared("data/olid")), "--epochs", "1"])
+    example.main(["--data", str(shared("data/olid")), "--epochs", "1"])
     scores, majority = scores_in(capsys.readouterr().out)
     assert majority.round(2).tolist() == [0.42, 0.47, 0.21]
     assert scores[0] >= 0.68 and scores[2] > majority[2]
+
+
+def test_missing_data_says_where_to_get_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=r"olid-training-v1.0.tsv\n.*malmasi/olid.*--data"):
+        example.main([])
 
 
 def test_padding_and_missing_labels_have_no_say(folder):

@@ -57,5 +57,5 @@ def check(take, data, indices):
 def trusted(data):
     """`vectorize(data)` after its first batch, which it compares itself. Later ones it does not."""
     take = vectorize(data)
-    check(take, data, [0])
+    check(take, data, [0, 0])
     return take

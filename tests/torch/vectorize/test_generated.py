@@ -127,7 +127,7 @@ def compare(rng):
         return 0
     tame = [[rng.randrange(9) for _ in range(size)] for size in (2, 3, 37)]
     wild = [[rng.randrange(-2, ROWS + 1) for _ in range(size)] for size in (1, 1, 1, 2, 2)]
-    for indices in ([0], *tame, *wild):
+    for indices in ([0, 0], *tame, *wild):
         try:
             batch = take(np.array(indices))
         except Declined as declined:

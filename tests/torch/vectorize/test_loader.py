@@ -91,6 +91,51 @@ def test_under_subsets_and_concatenation():
     assert calls_in_an_epoch(DataLoader(subset, batch_size=8), corpus.AsDict.__getitem__) == 8
 
 
+INDICES = {
+    "int64": np.arange(20),
+    "int32": np.arange(20, dtype=np.int32),
+    "uint8": np.arange(20, dtype=np.uint8),
+    "tensor": torch.arange(20),
+}
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("indices", INDICES)
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return self.x[i], self.x[i : i + 2], i, i + 1, i > 3",
+        "return self.x[i * 20]",
+        "return i / 20",
+        "return torch.tensor((-i + 1) / 20)",
+        "return torch.tensor(int(i) / 20)",
+        "return torch.tensor((i > 3) * 0.5), (i > 3) * 0.5",
+        "return self.x[i] * i",
+        "return self.starts[i] + i",
+        "return self.x[i] if isinstance(i, int) else -self.x[i]",
+    ],
+)
+def test_indices_that_are_not_ints(body, indices):
+    x = np.linspace(0, 1, 400, dtype=np.float32)
+    data = dataset(body, x=x, starts=np.arange(20, dtype=np.int32))
+    assert_torchs(lambda: stock.Subset(data, INDICES[indices]))
+
+
+def test_a_sampler_of_numpy_integers():
+    data = dataset("return torch.tensor(i / 20)")
+    ours, theirs = (
+        list(loader(data, batch_size=8, sampler=np.arange(20)))
+        for loader in (DataLoader, stock.DataLoader)
+    )
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("indices", ["int64", "tensor"])
+def test_a_subset_by_an_array_is_vectorised(indices):
+    subset = stock.Subset(corpus.Horizon(), INDICES[indices])
+    assert calls_in_an_epoch(DataLoader(subset, batch_size=8), corpus.Horizon.__getitem__) == 8
+
+
 def do_nothing(worker):
     pass
 

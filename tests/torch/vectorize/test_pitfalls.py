@@ -49,6 +49,8 @@ class Subclass(torch.Tensor):
         ("return self.x[i : 2 * i + 1]", X, "length may differ"),
         ("return self.x[i : i + 30]", X, "runs off the end"),
         ("return self.x[i][self.x[i] > 0]", X, "indexed by a value"),
+        ("return self.x[np.array([i, i]), [0, 1]]", X, "pairs an array with a list"),
+        ("return self.x[np.array([i + 1], 'uint8')]", T[:1], "mask"),
         ("return self.x[i], None", X, "returns an object of type NoneType"),
         ("return self.x[i]", Doubling(range(20)), "not a method written in Python|Doubling"),
         ("return self.x[i]", collections.defaultdict(int), "defaultdict"),
@@ -64,6 +66,7 @@ class Subclass(torch.Tensor):
         ("return self.x.loc[i : i + 2].values", FRAME, "by label"),
         ("return self.x.iloc[i]", FRAME, "Series"),
         ("return self.x.iloc[i]['a']", FRAME.astype({"n": "Int64"}), "NaN into NA"),
+        ("return self.x.iloc[i].astype('Float64').to_numpy()", FRAME, "converted to Float64"),
         ("return self.x[i].float() / 255", torch.zeros(2, 3, 224, 224).byte(), "faster sample by"),
         ("return self.x[i]", [torch.zeros(3, 224, 224)], "faster sample by"),
         ("return self[i]", X, "nest too deeply"),
@@ -126,6 +129,17 @@ def test_dtypes_are_inferred_as_torch_infers_them():
     assert take(np.array([1]))[1][0].dtype == torch.float32
 
 
+def test_nested_lists_pick_from_one_axis():
+    data = dataset("return self.x[i, [[0, 1], [1, 0]]]", x=T.view(20, 2, 2))
+    check(trusted(data), data, [5, 1])
+
+
+def test_len_gives_a_python_int():
+    data = dataset("return self.x[i] * len(self)", x=T.numpy(), n=np.int64(20))
+    type(data).__len__ = define("def length(self): return self.n")["length"]
+    check(trusted(data), data, [5, 1])
+
+
 def test_negative_indices_count_from_the_end():
     body = "return self.x[i], self.t[i - 1], self.lists[i], self.frame.iloc[i, 0], i"
     data = dataset(body, x=X, t=T, lists=list(range(20)), frame=FRAME)
@@ -148,6 +162,9 @@ def test_negative_indices_count_from_the_end():
         ("return self.x[i]", [np.zeros(2), np.zeros(2, np.float32)], [1]),
         ("return self.x[i]", [np.zeros(2), np.zeros(2)[::-1]], [1]),
         ("return self.x[i]", [torch.zeros(2), torch.zeros(3)], [1]),
+        ("return self.x[i].view(-1)", [T[:4], T[:4].T], [1]),
+        ("return torch.from_numpy(self.x[i]).view(-1)", [X[:4], X[:4].T], [1]),
+        ("unused = self.x[i] * i\nreturn torch.tensor(self.x[i]).int()", [1, 2**40], [1]),
         ("return torch.tensor(self.x[i])", [[1, 2], [3], [4, 5, 6]], [1, 2]),
         ("return torch.tensor(self.x[i])", [[1, 2], [3, 4.5]], [1]),
         ("return self.x[i]", [1, 2.5, True], [0, 1]),

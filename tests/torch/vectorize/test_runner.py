@@ -137,6 +137,14 @@ def test_the_first_batch_catches_a_wrong_rule(monkeypatch):
         take(np.array([1, 2]))
 
 
+def test_a_batch_of_one_sample_is_not_proof_enough(monkeypatch):
+    monkeypatch.setitem(rules._RULES, ".cumsum()", lambda program, call: call.args[0])
+    take = vectorize(dataset("return self.x[i].cumsum()", x=np.outer(range(20), [1, 1])))
+    take(np.array([0]))
+    with pytest.raises(Declined, match="first batch differs"):
+        take(np.array([1, 2]))
+
+
 def test_one_entry_in_the_table_allows_an_operation(monkeypatch):
     data = dataset("return self.x[i].roll(1, 0)", x=torch.arange(60).view(20, 3))
     with pytest.raises(Declined):

@@ -25,6 +25,7 @@ from batchline.torch.vectorize.values import (
     Value,
     Varying,
     describe,
+    is_constant,
     is_namedtuple,
     type_of,
     wrap,
@@ -61,7 +62,8 @@ class Analysis:
                 return frames.index(self.program, *args)
             if isinstance(owner, Fixed) and not self._is_data(owner):
                 special = outside.method(self.program, owner.example, _SPECIAL_METHODS[id(target)])
-                return self.call(special, *args[1:], **options)
+                found = self.call(special, *args[1:], **options)
+                return _as_length(found) if target is len else found
         if (target is np.array or target is np.asarray) and args and frames.is_pandas(args[0]):
             return frames.converts(self.program, Call(target, args, options))
         if rule := rules.for_function(target):
@@ -176,6 +178,13 @@ class Analysis:
         signature = inspect.signature(function)
         given = signature.bind(*args, **options).arguments
         return {name: wrap(each.default) for name, each in signature.parameters.items()} | given
+
+
+def _as_length(value: Value) -> int:
+    """What `len` makes of the result of `__len__`."""
+    if not is_constant(value) or operator.index(value) < 0:
+        raise Declined("__len__ does not return a fixed size")
+    return operator.index(value)
 
 
 def _name(function: Any) -> str:

@@ -61,8 +61,10 @@ def calculates(program: Program, call: Call) -> Value:
         program.traps |= isinstance(right, Rows) or not right
         if type(example) in PYTHON_NUMBERS and isinstance(right, Rows):
             program.step("{}({}.all(), {})", runtime.require, right, "a divisor is zero")
+    is_index = _follows_index(call, is_safe=dtype == INT64)
     if dtype.kind != "f" and not shape_of(example):
-        return become(program, _integer(program, call.function, operands), example)
+        result = become(program, _integer(program, call.function, operands), example)
+        return replace(result, is_index=is_index)
     program.traps |= dtype.kind == "f"
     return _elementwise(program, call.function, operands, dtype, example)
 
@@ -79,7 +81,9 @@ def compares(program: Program, call: Call) -> Value:
     common = dtype_of(operator.add(*example_of(call.args)))
     if common == np.float16:
         raise Declined("comparisons in float16 differ between libraries")
-    return _elementwise(program, call.function, operands, common, call.example())
+    is_index = _follows_index(call, is_safe=common.kind in "iu")
+    result = _elementwise(program, call.function, operands, common, call.example())
+    return replace(result, is_index=is_index and not result.shape)
 
 
 def negates(program: Program, call: Call) -> Value:
@@ -90,7 +94,8 @@ def negates(program: Program, call: Call) -> Value:
     rows = dense(program, call.args[0])
     example = call.example()
     if rows.dtype.kind != "f" and not rows.shape:
-        return become(program, _integer(program, operator.mul, [rows, -1]), example)
+        result = become(program, _integer(program, operator.mul, [rows, -1]), example)
+        return replace(result, is_index=rows.is_index)
     return Rows(example, program.step("-{}", rows, optional=True, work=size_in_bytes(example)))
 
 
@@ -100,6 +105,14 @@ def folds(program: Program, call: Call) -> Value:
     if not is_constant((*args, *call.options.values())):
         raise Declined(f"{call.function.__name__} is allowed on constants only")
     return wrap(replace(call, args=args).example())
+
+
+def _follows_index(call: Call, *, is_safe: bool) -> bool:
+    """Whether an operand has the index's type, which is refused where that could show."""
+    follows = any(isinstance(arg, Rows) and arg.is_index for arg in call.args)
+    if follows and not is_safe:
+        raise Declined("the result depends on whether the index is an int; int() would settle it")
+    return follows
 
 
 def _is_zero(value: Value) -> bool:

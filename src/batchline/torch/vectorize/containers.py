@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from batchline.torch.vectorize import frames, outside, runtime
@@ -154,7 +155,10 @@ def checks_type(program: Program, call: Call) -> bool:
     kinds = example_of(wanted if type(wanted) is tuple else (wanted,))
     if isinstance(value, Lazy) or any(type(k) not in (type, type(torch.Tensor)) for k in kinds):
         raise Declined("isinstance is given an iterator, or a class with its own idea of instances")
-    return issubclass(type_of(value), kinds)
+    answer = issubclass(type_of(value), kinds)
+    if isinstance(value, Rows) and value.is_index and answer != issubclass(np.int64, kinds):
+        raise Declined("it asks whether the index is an int, which depends on the sampler")
+    return answer
 
 
 def looks_up(program: Program, call: Call) -> Value:

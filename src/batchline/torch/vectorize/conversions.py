@@ -65,6 +65,8 @@ def dense(program: Program, value: Value) -> Rows:
         name = program.step("{}({}, {}, {})", runtime.stack_arrays, value, dtype, shape, work=work)
     else:
         name = program.step("{}({}, {})", np.array, value, dtype)
+    if isinstance(value, Objects) and len(shape) > 1:
+        program.stacked.append(value)
     return Rows(example, name)
 
 
@@ -105,7 +107,7 @@ def reshaped(program: Program, rows: Rows, example: Any) -> Rows:
     """The numbers of `rows`, in order, standing for `example`, which has their dtype."""
     shape = shape_of(example)
     if shape == rows.shape:
-        return replace(rows, example=example, origin=None)
+        return replace(rows, example=example, origin=None, is_index=False)
     name = program.step("{}.reshape(len(v0), *{})", rows, shape, optional=True)
     return Rows(example, name, owner=rows.owner or rows.name)
 

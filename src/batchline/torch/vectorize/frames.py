@@ -167,6 +167,8 @@ def converts(program: Program, call: Call) -> Value:
         raise Declined("a pandas object is converted with unsupported options")
     example = call.example()
     is_array = type(example) is np.ndarray
+    if not is_array and not isinstance(getattr(example, "dtype", INT64), np.dtype):
+        raise Declined(f"cells are converted to {example.dtype}, which treats values its own way")
     before, after = np.asarray(cells.example).dtype, np.asarray(example).dtype
     if is_array and before == after:
         return _finished(program, replace(cells, example=example))

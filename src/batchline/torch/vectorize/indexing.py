@@ -176,7 +176,9 @@ def _from_array(program: Program, store: Fixed, key: Value) -> Value:
     if memory.dtype.kind in "OSU" and memory.ndim == 1:
         return each(program, store, key)
     if len(parts) == 2 and type(parts[1]) is list and is_constant(parts[1]):
-        rest = (ALL, parts[1]) if type(parts[0]) is slice else parts[1]
+        if not _is_basic(parts[0]):
+            raise Declined("an index pairs an array with a list")
+        rest = (ALL, parts[1]) if type(parts[0]) is slice else (parts[1],)
         return _from_rows(program, _from_array(program, store, parts[0]), rest)
     if type_of(key) in ARRAYS and key.example.ndim:
         return _look_up(program, store, key)
@@ -190,6 +192,8 @@ def _look_up(program: Program, store: Fixed, key: Value) -> Rows:
     """`store[array of integers]`."""
     if type_of(store) in NUMPY_ARRAYS and type_of(key) is torch.Tensor:
         raise Declined("an array is indexed by a tensor")
+    if type_of(store) is torch.Tensor and dtype_of(key.example) == np.uint8:
+        raise Declined("torch takes an index of uint8 for a mask")
     rows, example = _integers(program, key, single=False), store.example[key.example]
     take = Store([outside.memory(program, store)]).take
     name = program.step("{}({}.ravel()).reshape(len(v0), *{})", take, rows, tuple(example.shape))

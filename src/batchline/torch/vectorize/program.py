@@ -15,7 +15,7 @@ from batchline.torch.vectorize.values import Declined, Objects, Rows
 # Past this, whole batches fall out of the cache between steps, while single samples stay in it.
 MAX_WORK_BYTES = 48 << 10
 
-INDEX = Rows(0, "v0")
+INDEX = Rows(0, "v0", is_index=True)
 
 _VARIABLE = re.compile(r"\bv\d+\b")
 _FUNCTION = """\
@@ -47,10 +47,12 @@ class Program:
     Attributes:
         traps: Whether a step could overflow or divide by zero. Python, NumPy and torch each deal
             with that in their own way, so the program raises and leaves the batch to them.
+        stacked: The lists of arrays or tensors that steps stack, whatever their layout.
     """
 
     def __init__(self) -> None:
         self.traps = False
+        self.stacked: list[Objects] = []
         self._objects: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         self._guards: dict[str, None] = {}
@@ -78,7 +80,9 @@ class Program:
         if text not in self._variables:
             self._variables[text] = name = Code(f"v{len(self._steps) + 1}")
             self._steps[name] = _Step(text, optional, work)
-        return self._variables[text]
+        name = self._variables[text]
+        self._steps[name].optional &= optional
+        return name
 
     def supersede(self, name: str) -> None:
         """Make a step optional, because a later one fails wherever it would."""

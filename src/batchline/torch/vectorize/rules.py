@@ -43,11 +43,12 @@ _TABLE: dict[Rule, list[Any]] = {
     ],
     shapes.rearranges: [
         ".T",
-        *_methods("unsqueeze squeeze view reshape flatten ravel permute transpose t swapaxes"),
+        *_methods("unsqueeze squeeze reshape flatten ravel permute transpose t swapaxes"),
         *_methods("flip repeat expand"),
         *_of(torch, "unsqueeze squeeze reshape flatten permute transpose flip"),
         *_of(np, "expand_dims squeeze reshape ravel transpose swapaxes moveaxis tile"),
     ],
+    shapes.views: _methods("view"),
     shapes.joins: [*_of(torch, "cat stack"), *_of(np, "concatenate stack hstack vstack")],
     shapes.measures: [".shape", ".ndim", ".dtype", *_methods("size dim numel")],
     arithmetic.calculates: _of(operator, "add sub mul truediv floordiv mod"),

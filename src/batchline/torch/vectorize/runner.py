@@ -14,9 +14,10 @@ from batchline.torch.vectorize.analysis import Analysis
 from batchline.torch.vectorize.collation import Collation, identical
 from batchline.torch.vectorize.interpreter import locate
 from batchline.torch.vectorize.program import INDEX, Program
-from batchline.torch.vectorize.values import Declined
+from batchline.torch.vectorize.values import INT64, Declined
 
 _MAX_ANALYSES = 4  # in one epoch; a dataset that changes more often is faster sample by sample
+_MIN_COMPARED = 2  # samples, since one alone shows no mistake about the batch's axis
 _GRACE = 3  # batches that may be redone before their share counts
 _MAX_REDONE_SHARE = 0.25
 
@@ -26,7 +27,7 @@ def vectorize(dataset: Any) -> Callable[[Indices], Any]:
 
     For a flat int64 array, it gives `default_collate([dataset[i] for i in indices.tolist()])`, bit
     for bit and in fresh memory. Analysis runs none of the dataset's code. Once the method is
-    proved pure, `take` runs it for the first batch, to compare.
+    proved pure, `take` runs it for the first batch, to compare: for two, if that is one sample.
 
     `take` sees edits to the dataset, and may be called from several threads. If it raises, make
     that batch sample by sample; if it raises `Declined`, do so for the rest of the epoch.
@@ -40,11 +41,13 @@ def vectorize(dataset: Any) -> Callable[[Indices], Any]:
 class _Runner:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self._analyses = self._batches = self._redone = 0
+        self._analyses = self._batches = self._redone = self._compared = 0
         self._program = self._analyse()
         self._trusted: Callable[[Indices], Any] | None = None
 
     def take(self, indices: Indices) -> Any:
+        if indices.dtype != INT64:  # the real method would calculate in their dtype
+            raise self._declined(f"the indices are {indices.dtype}, not int64")
         self._batches += 1
         try:
             run = self._trusted
@@ -65,11 +68,13 @@ class _Runner:
         while (batch := run(indices)) is None:
             if self._analyses >= _MAX_ANALYSES:
                 raise self._declined("the dataset keeps changing during the epoch")
-            self._trusted = None
+            self._trusted, self._compared = None, 0
             self._program = run = self._analyse()
         if not identical(batch, default_collate([self._dataset[i] for i in indices.tolist()])):
             raise self._declined("the first batch differs from the one made sample by sample")
-        self._trusted = run
+        self._compared += len(indices)
+        if self._compared >= _MIN_COMPARED:
+            self._trusted = run
         return batch
 
     def _analyse(self) -> Callable[[Indices], Any]:

@@ -70,6 +70,14 @@ def stack_tensors(tensors: list[torch.Tensor], dtype: torch.dtype, shape: tuple[
     return stacked
 
 
+def strides_of(array: Any) -> Any:
+    return array.stride() if type(array) is torch.Tensor else array.strides
+
+
+def strided(arrays: list[Any], strides: tuple[int, ...]) -> None:
+    require(set(map(strides_of, arrays)) == {strides}, "samples differ in layout")
+
+
 def stack_lists(
     lists: list[Any], shape: tuple[int, ...], kinds: frozenset[type], dtype: np.dtype[Any]
 ) -> Array:

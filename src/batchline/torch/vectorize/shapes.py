@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchline.torch.vectorize import outside
+from batchline.torch.vectorize import outside, runtime
 from batchline.torch.vectorize.conversions import (
     cast,
     dense,
@@ -44,6 +44,14 @@ def rearranges(program: Program, call: Call) -> Rows:
     rows = _array(program, call.args[0])
     moved = replace(call, args=(Fixed(_positions(rows, 0)), *call.args[1:])).example()
     return _pick(program, rows, moved, call.example())
+
+
+def views(program: Program, call: Call) -> Rows:
+    """The rule for `.view()`, which rearranges, but fails on some layouts."""
+    rows = rearranges(program, call)
+    for samples in program.stacked:
+        program.step("{}({}, {})", runtime.strided, samples, runtime.strides_of(samples.example))
+    return rows
 
 
 def joins(program: Program, call: Call) -> Rows:

@@ -68,12 +68,15 @@ class Rows(Varying):
         owner: The variable whose memory it shares, if any.
         terms: For an integer, a sum that equals it: {variable, or "" for 1: factor}.
         origin: For `store[integers]`, the store and the integers.
+        is_index: Whether it takes its type from the index. Analysis sees an `int`, but a sampler or
+            a `Subset` may hand the real method an `np.int64` or a tensor.
     """
 
     name: str
     owner: str | None = None
     terms: dict[str, int] | None = None
     origin: tuple[Fixed, tuple[Value, ...]] | None = None
+    is_index: bool = False
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -76,6 +76,8 @@ def test_convert_joins_files_whose_types_change(run, tmp_path):
     [
         ("convert long.csv old.arrow", "long.csv, line 3"),
         ("convert long.csv bare.csv", "must end in .arrow"),
+        ("convert first.arrow old.arrow", "pass --overwrite"),
+        ("convert *.arrow old.arrow", "pass --overwrite"),
         ("inspect bare.csv", "with --names, or pass --header if"),
         ("inspect nothing.csv", "no file that matches"),
         ("inspect long.csv --encoding klingon", "unknown encoding"),
@@ -86,6 +88,7 @@ def test_convert_joins_files_whose_types_change(run, tmp_path):
 def test_an_error_is_one_line_and_changes_nothing(run, tmp_path, arguments, message):
     (tmp_path / "long.csv").write_text("x,y\n1,2\n1,2,3\n")
     (tmp_path / "bare.csv").write_text("1,2\n3,4\n")
+    bl.write({"n": [0]}, tmp_path / "first.arrow")
     bl.write({"n": [1]}, tmp_path / "old.arrow")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     status, out, error = run(*arguments.split())
@@ -113,3 +116,23 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     with open(ours, "rb", buffering=0) as terminal:
         assert b"%|" in terminal.read(4096)
     assert plain(bl.read(tmp_path / "a.arrow")) == {"text": ["one", "two"]}
+
+
+def test_convert_replaces_an_arrow_file_in_place_or_when_told_to(run, tmp_path):
+    bl.write({"n": [1], "m": [2]}, tmp_path / "a.arrow")
+    bl.write({"n": [3]}, tmp_path / "b.arrow")
+    assert run("convert", "a.arrow", "a.arrow", "--columns", "n")[0] == 0
+    assert run("convert", "*.arrow", "b.arrow", "--overwrite")[0] == 0
+    assert plain(bl.read(tmp_path / "b.arrow")) == {"n": [1, 3]}
+
+
+def test_a_warning_names_the_flag_that_settles_it(run, tmp_path):
+    (tmp_path / "a.csv").write_text("x\n1\n\n3\n")
+    assert "Pass --empty-rows if" in run("inspect", "a.csv")[2]
+    _, out, error = run("inspect", "a.csv", "--empty-rows")
+    assert "3 rows" in out and not error
+
+
+def test_inspect_shows_times_that_python_cannot_hold(run, tmp_path):
+    bl.write({"at": np.array(["12000-01-01"], "M8[s]")}, tmp_path / "a.arrow")
+    assert "12000-01-01" in run("inspect", "a.arrow")[1]

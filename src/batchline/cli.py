@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from batchline.errors import whole_number
 from batchline.files.base import Options, excerpt, printable
-from batchline.files.formats import FORMATS, format_by_name
+from batchline.files.formats import FORMATS, find_files, format_by_name
 
 BAR_WIDTH = 30
 FILES_SHOWN = 5
@@ -26,8 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             lines = list(given.command(given))
-        for warning in caught:
-            _complain("warning", warning.message)
+        for message in dict.fromkeys(str(warning.message) for warning in caught):
+            _complain("warning", message)
         text = "".join(f"{printable(line)}\n" for line in lines)
         encoding = sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
@@ -70,7 +70,18 @@ def _convert(given: argparse.Namespace) -> Iterator[str]:
 
     if format_by_name(given.output) != "arrow":  # or a forgotten output would replace an input
         raise ValueError(f"the last path is the output, and must end in .arrow: {given.output}")
-    _, rows = _run(given, lambda tables: save(tables, given.output))
+    inputs, output = find_files(given.files), os.path.expanduser(given.output)
+    # The shell turns a lone *.arrow into inputs and an output, and a second run reads the first's.
+    joins_arrow = any(
+        format_by_name(path) == "arrow" and os.path.realpath(path) != os.path.realpath(output)
+        for path in inputs
+    )
+    if joins_arrow and os.path.exists(output) and not given.overwrite:
+        raise ValueError(
+            f"the output {given.output} exists, and may be one of the Arrow files to join. Name "
+            "a new file last, or pass --overwrite."
+        )
+    _, rows = _run(given, lambda tables: save(tables, output))
     yield f"wrote {rows:,} rows to {given.output}"
 
 
@@ -128,7 +139,11 @@ def _jsonable(value: Any) -> Any:
 def _complain(level: str, message: object) -> None:
     """Print a message of `read`'s, with its options spelled as on the command line."""
     text = re.sub(r"types=\{('[^']*'): (\w+)\}", r"--type \1=\2", str(message))
-    text = re.sub(r"\b(quoted|header)=True", r"--\1", text).replace("quoted=False", "--no-quoted")
+    text = re.sub(
+        r"\b(quoted|header|empty_rows)=(?:True|(False))",
+        lambda match: f"--{'no-' * bool(match[2])}{match[1].replace('_', '-')}",
+        text,
+    )
     names = "|".join(field.name for field in dataclasses.fields(Options))
     text = re.sub(
         rf"(?<![^ ])({names})=(?=([\w'])?)",
@@ -160,6 +175,9 @@ def _parser() -> argparse.ArgumentParser:
     convert = commands.add_parser("convert", help=about, description=about)
     convert.add_argument("files", nargs="+", metavar="IN", help="paths or glob patterns")
     convert.add_argument("output", metavar="OUT.arrow")
+    convert.add_argument(
+        "--overwrite", action="store_true", help="replace OUT even if the inputs are Arrow files"
+    )
     convert.set_defaults(command=_convert)
 
     for command in (inspect, convert):
@@ -186,6 +204,7 @@ def _add_reading_options(add: Callable[..., object]) -> None:
     add("--quoted", action=argparse.BooleanOptionalAction, help="whether quotes enclose fields")
     add("--header", action="store_const", const=True, help="the first row holds the names")
     add("--skip-rows", type=int, metavar="N", help="the lines above the header")
+    add("--empty-rows", action=argparse.BooleanOptionalAction, help="keep rows of empty cells")
 
 
 def _pair(text: str) -> tuple[str, str]:

@@ -132,8 +132,6 @@ def test_what_the_csv_module_writes_reads_back(tmp_path_factory, rows, delimiter
         ["9007199254740993", "0.5"],
         ["1e999", "1"],
         [" padded ", ""],
-        ["2024-02-30", "2024-02-01"],
-        ["2024-01-02T00:00:00Z", "2024-01-02T00:00:00"],
         ["1,2,3", "4,5"],
     ],
 )
@@ -147,6 +145,8 @@ def test_text_stays_text(read, cells):
         (["0", " -7 ", "+1", str(2**63 - 1)], [0, -7, 1, 2**63 - 1], "int64"),
         (["1", ".5", "1E3", "-inf", "NaN"], [1, 0.5, 1000, -np.inf, None], "float64"),
         (["1", "", " "], [1, None, None], "float64"),
+        (["1\xa0200", "14"], [1200, 14], "int64"),
+        (["1970-01-01T00:00:00.123456789"], [123456789], "datetime64[ns]"),
         (["TRUE", "false"], [True, False], "bool"),
         (["2024-01-02", ""], [date(2024, 1, 2), None], "datetime64[D]"),
         (
@@ -163,7 +163,17 @@ def test_types_are_inferred(read, tmp_path, cells, values, dtype):
 
 
 @pytest.mark.parametrize(
-    "cell", ["01/02/2024", "2.1.2024 10:30", "2 Jan 2024", "(1.5)", "5 kg", "\uff11\uff12"]
+    "cell",
+    [
+        "1/2/24",
+        "1/2/2024 3:00 PM",
+        "01/02/2024",
+        "2.1.2024 10:30",
+        "2 Jan 2024",
+        "(1.5)",
+        "5 kg",
+        "\uff11\uff12",
+    ],
 )
 def test_what_only_looks_like_a_date_or_a_number_is_text_with_a_warning(read, cell):
     with pytest.warns(UserWarning, match=f"line 2: .*{re.escape(cell)}.*types="):
@@ -206,6 +216,28 @@ def test_a_late_word_turns_numbers_back_into_their_text(read, monkeypatch, late)
         ("101,OFF\n102,NOT\n", "line 1.*names=", {"names": ["x", "y"]}, [101, 102]),
         ("hi,pos\nho,neg\nha,pos\n", "names=", {"names": ["x", "y"]}, ["hi", "ho", "ha"]),
         ("NA,3\n1,2\n", "names=", {"names": ["x", "y"], "missing": "NA"}, [None, 1]),
+        ("?,a\n1,b\n2,c\n", "names=", {"names": ["x", "y"], "missing": "?"}, [None, 1, 2]),
+        ("a.jpg,cat\nb/c.JPG,dog\n", "names=", {"names": ["x", "y"]}, ["a.jpg", "b/c.JPG"]),
+        ("id_017,cat\nid_4,dog\n", "names=", {"names": ["x", "y"]}, ["id_017", "id_4"]),
+        (
+            "a,it was a long dull film\nb,I would go and see it\n",
+            "names=",
+            {"names": ["x", "y"]},
+            ["a", "b"],
+        ),
+        (
+            "# n,x,y\n1,a,unknown\n2,b,3\n",
+            "line 1 or line 2",
+            {"skip_rows": 0, "missing": "unknown"},
+            ["a", "b"],
+        ),
+        (
+            "1,,\n2,a,b\n3,4,c\n5,6,d\n",
+            "line 1 or line 2",
+            {"names": ["x", "y", "z"], "types": str},
+            ["1", "2", "3", "5"],
+        ),
+        ('x,y\n"12,2054",a\n', "types=", {"types": {"x": list[int]}}, [[12, 2054]]),
         ("x,2019\na,5\n", "header=True", {"header": True}, ["a"]),
         ("x,x\n1,2\n", "named 'x'.*names=", {"names": ["x", "y"], "header": True}, [1]),
         ("Title,\nx,y\na,b\n", "skip_rows=1", {"skip_rows": 1}, ["a"]),
@@ -247,7 +279,8 @@ def test_odd_but_sound_layouts(read):
     assert read('x,y\n5" screen,"a,b"\n') == {"x": ['5" screen'], "y": ["a,b"]}
     assert read(",x\n0,a\n1,b\n") == {"column_1": [0, 1], "x": ["a", "b"]}
     assert read("x,y\n") == {"x": [], "y": []}
-    assert read('x\n1\n""\n\n3\n') == {"x": [1, None, 3]}
+    with pytest.warns(UserWarning, match="line 5: an empty row above"):
+        assert read('x\n1\n""\n\n3\n') == {"x": [1, None, 3]}
     assert read('x\na;b\n"c,d"\n') == {"x": ["a;b", "c,d"]}
     assert read("x\na, b\nc, d\n", "a.tsv") == {"x": ["a, b", "c, d"]}
     assert read("x,y\n1,2\n", names=["x", "y"]) == {"x": [1], "y": [2]}
@@ -284,3 +317,62 @@ def test_limits(read, monkeypatch):
     for row in ("a" * (2 << 20), '"' + "a,1\n" * (1 << 19)):
         with pytest.raises(ValueError, match=r"line 3: .*limit of 1 MiB"):
             read("x,n\na,1\n" + row)
+
+
+@pytest.mark.parametrize(
+    ("cells", "odd"),
+    [
+        (["2024-02-30", "2024-02-01"], 0),
+        (["2024-01-02T00:00:00Z", "2024-01-02T00:00:00"], 1),
+        (["2024-01-02", "2024-01-03 10:00", "NaT"], 2),
+        (["True", "False", "NA"], 2),
+        (["NA"] * 600 + ["1.5", "NA"], 0),
+        (["1.5", "2,5", "3.5"], 1),
+    ],
+)
+def test_a_cell_that_turns_its_column_into_text_is_named(read, cells, odd):
+    with pytest.warns(UserWarning, match=f"line {odd + 2}: .*text, because '{cells[odd]}'"):
+        assert read(saved([("x", "n"), *((cell, 1) for cell in cells)]))["x"] == cells
+
+
+def test_lists_of_labels_stay_text_beside_decimal_points(read):
+    assert read('x,y\n"1,2",0.5\n3,1.5\n')["x"] == ["1,2", "3"]
+
+
+@pytest.mark.parametrize("text", ["x\n1\n\n3\n", "x,y\n1,1\n,\n3,3\n"], ids=["Polars", "pandas"])
+def test_an_empty_row_may_be_missing_values(read, monkeypatch, blocks, text):
+    monkeypatch.setattr("batchline.files.delimited.SAMPLE_BYTES", 1)
+    with pytest.warns(UserWarning, match="line 4: an empty row .*empty_rows=True"):
+        assert read(text)["x"] == [1, 3]
+    assert read(text, empty_rows=False)["x"] == [1, 3]
+    assert read(text, empty_rows=True)["x"] == [1, None, 3]
+    with pytest.raises(ValueError, match="line 4: 'x'"):
+        read(text.replace("3", "x"), empty_rows=True, types=int, header=True)
+    assert read("x\n1\n3\n\n\n")["x"] == [1, 3]
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_a_repeated_header_is_pointed_out(read, mark):
+    with pytest.warns(UserWarning, match="line 4: this row repeats the header"):
+        assert len(read(f"x,y\na,b\nc,d\n{mark}x,y\ne,f\n")["x"]) == 4
+
+
+def test_names_match_a_header_in_any_case(read):
+    assert read("Text,Label\na,b\n", names=["text", "label"]) == {"text": ["a"], "label": ["b"]}
+
+
+def test_a_number_type_follows_the_files_decimal_mark(read):
+    assert read("x;y\n1.500;1,5\n2.250;2\n", types=float) == {"x": [1500, 2250], "y": [1.5, 2]}
+    with pytest.raises(ValueError, match=r"line 2: '1.500'.*decimal="):
+        read("x;y\n1.500;1\n", types="float32")
+
+
+def test_thousands_marks_leave_integers_integers(read):
+    for text in ('x,y\n"1,200",0.5\n', "x;y\n1.200;0,5\n"):
+        assert repr(read(text)["x"]) == "[1200]"
+
+
+def test_early_rows_settle_a_late_thousands_mark(read, monkeypatch):
+    monkeypatch.setattr("batchline.files.text.BLOCK_BYTES", 1 << 14)
+    column = read("x;n\n0.5;1\n" + "1;1\n" * FILLER + "1,200;1\n")["x"]
+    assert (column[0], column[-1]) == (0.5, 1200)

@@ -133,3 +133,18 @@ def test_a_bad_record_gives_its_line(read, blocks, line, message):
 def test_data_used_as_keys_is_refused(read):
     with pytest.raises(ValueError, match="20,001 different keys"):
         read(lines(*({"counts": {f"word{n}": 1}} for n in range(20_000))))
+
+
+def test_values_that_are_kept_as_text_keep_their_spelling(read, blocks):
+    for values in (["12345678901234", "1.10", "1e20"], ['{"a": 1}', '{"b": 2.5}'], ['[0, "PER"]']):
+        assert read("".join(f'{{"x": {value}}}\n' for value in values), types=str)["x"] == values
+
+
+@pytest.mark.parametrize(
+    "document", [{"x": {"0": 1, "1": 2}}, {"x": [1, 2]}, {"version": 1, "x": [{"a": 1}, {"a": 2}]}]
+)
+def test_a_whole_document_does_not_pass_for_one_row(read, document):
+    with pytest.raises(ValueError, match=r"one JSON document.*format='jsonl'"):
+        read(lines(document), "data.json")
+    assert read(lines(document), "data.json", format="jsonl")["x"] == [document["x"]]
+    assert read(lines({"n": 1, "ids": [1, 2]}), "data.json")["n"] == [1]

@@ -66,6 +66,12 @@ def test_shards_with_other_columns_are_refused(tmp_path, suffix):
         ("01/02/2024", "%d/%m/%Y", datetime(2024, 2, 1)),
         ("[1, 2, 3]", list[int], [1, 2, 3]),
         ("[]", list[int], []),
+        ("[]", list[str], []),
+        (r"['a b', 'c,[d]', 'it\'s']", list[str], ["a b", "c,[d]", "it's"]),
+        ("['a' 'b']", list[str], ["a", "b"]),
+        (r'[""\ud83d\ude00"", ""a\/b""]', list[str], ["\U0001f600", "a/b"]),
+        ("[[1, 2], [3]]", list[list[int]], [[1, 2], [3]]),
+        ("[[1. 2.]\n [3. 4.]]", ("float32", (2, 2)), [[1, 2], [3, 4]]),
         ("0.5 1", ("float32", 2), [0.5, 1]),
         ("5", pa.int16(), 5),
     ],
@@ -85,6 +91,10 @@ def test_types(read, cell, wanted, value):
         ("1", "1e300", "float32"),
         ("01/02/2024", "30/02/2024", "%d/%m/%Y"),
         ("1 2", "1 2 3", ("int32", 2)),
+        ("1 2", "1 0x1F", list[int]),
+        ("1 2", "1 1e300", list[np.float32]),
+        ("1 2", "1 ... 9", list[int]),
+        ("['a']", "a b", list[str]),
     ],
 )
 def test_a_value_that_its_type_would_change_gives_its_line(read, good, bad, wanted):
@@ -159,3 +169,40 @@ def test_pyarrow_is_imported_on_first_use():
     run_python(
         code="import sys; from batchline import read, write; assert 'pyarrow' not in sys.modules"
     )
+
+
+@pytest.mark.parametrize(("cell", "options"), [("1,,2", {}), ("1,5 2,5", {"decimal": ","})])
+def test_commas_that_would_shift_a_lists_items_are_refused(read, cell, options):
+    with pytest.raises(ValueError, match=f"line 2: '{cell}'"):
+        read(f"x;y\n{cell};a\n", types={"x": list[float]}, **options)
+
+
+def test_options_change_no_stored_value_by_accident(tmp_path):
+    def read(values, **options):
+        pq.write_table(pa.table({"x": values}), tmp_path / "a.parquet")
+        return plain(bl.read(tmp_path / "a.parquet", **options))["x"]
+
+    assert read([2**53, 2**53 + 1], missing=[2**53, "inf", 0.5]) == [None, 2**53 + 1]
+    assert read(pa.array([1e20, 1], pa.float32()), missing=1e20) == [None, 1]
+    assert read([1.0, np.nan], types=int, fill={"x": -100}) == [1, -100]
+    assert read([1.5, np.nan], fill={"x": 0}) == [1.5, 0]
+    assert read(pa.array(["a", None]).dictionary_encode(), fill={"x": "?"}) == ["a", "?"]
+    assert read([20240102], types="%Y%m%d") == [datetime(2024, 1, 2)]
+    assert read([86400], types="datetime64[s]") == [datetime(1970, 1, 2)]
+    assert read([datetime(2024, 1, 2)], types=date) == [date(2024, 1, 2)]
+    for value, wanted in ((datetime(2024, 1, 2, 10), date), (1_700_000_000, datetime)):
+        with pytest.raises(ValueError, match=r"row 0: .* cannot be read as"):
+            read([value], types=wanted)
+
+
+def test_a_missing_shard_is_pointed_out(tmp_path):
+    for number in (0, 2):
+        (tmp_path / f"train-0000{number}-of-00003.csv").write_text("n\n1\n")
+    with pytest.warns(UserWarning, match="only 2 of the 3 shards"):
+        assert len(bl.read(tmp_path / "train-*")) == 2
+
+
+def test_a_column_that_only_folders_hold_is_pointed_out(tmp_path):
+    pq.write_to_dataset(pa.table({"n": [1, 2], "label": ["a", "b"]}), tmp_path, ["label"])
+    with pytest.warns(UserWarning, match=r"\['label'\] is only in the names of folders"):
+        assert plain(bl.read(tmp_path / "*/*.parquet")) == {"n": [1, 2]}

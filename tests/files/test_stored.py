@@ -4,6 +4,7 @@ from datetime import datetime
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -160,3 +161,26 @@ def test_a_later_version_is_refused(tmp_path):
     save(sample(0, 1).replace_schema_metadata({"batchline.version": "2"}), tmp_path / "a.arrow")
     with pytest.raises(ValueError, match=r"version 2 .* Upgrade"):
         bl.read(tmp_path / "a.arrow")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_pandas_index_that_only_metadata_holds(tmp_path, form):
+    frame = pd.DataFrame({"x": range(25)}, pd.RangeIndex(100, 50, -2, name="id"))
+    save(pa.Table.from_pandas(frame), tmp_path / "a.arrow", form)
+    assert plain(bl.read(tmp_path / "a.arrow")) == frame.reset_index().to_dict("list")
+    assert plain(bl.read(tmp_path / "a.arrow", columns=["id"])) == {"id": [*frame.index]}
+    save(pa.Table.from_pandas(frame).slice(5), tmp_path / "b.arrow", form)
+    assert bl.read(tmp_path / "b.arrow").column_names == ["x"]
+
+
+def test_shards_may_lay_out_their_text_differently(tmp_path):
+    texts = [pa.array(["a"]).dictionary_encode(), pa.array(["b"], pa.string_view()), ["c"]]
+    for number, text in enumerate(texts):
+        save(pa.table({"x": text}), tmp_path / f"{number}.arrow")
+    assert plain(bl.read(tmp_path / "*")) == {"x": ["a", "b", "c"]}
+
+
+def test_sparks_far_dates(tmp_path):
+    table = pa.table({"at": [datetime(9999, 12, 31)]})
+    pq.write_table(table, tmp_path / "a", use_deprecated_int96_timestamps=True, store_schema=False)
+    assert plain(bl.read(tmp_path / "a")) == table.to_pydict()

@@ -1,3 +1,4 @@
+import bz2
 import gzip
 
 import pytest
@@ -42,6 +43,7 @@ def test_legacy_encodings_are_recognised_however_late(read, monkeypatch, text, e
         ("이 영화는 정말 재미있어요", "cp949"),
         ("這部電影非常好看", "big5"),
         ("Zażółć gęślą jaźń", "cp1250"),
+        ("çok güzel değil", "cp1254"),
         ("Καλημέρα κόσμε", "cp1253"),
         ("café naïve Müller", "mac-roman"),
     ],
@@ -70,5 +72,15 @@ def test_files_cut_short(read):
 def test_files_that_only_pass_for_text(read):
     with pytest.raises(ValueError, match="workbook"):
         read(b"PK\x03\x04\x14\x00", "book.csv")
+    with pytest.raises(ValueError, match="bzip2"):
+        read(bz2.compress(b"one\n"))
+    with pytest.raises(ValueError, match="web page"):
+        read("<!DOCTYPE html>\n<html>\n</html>\n", "a.csv")
     with pytest.raises(ValueError, match="git lfs pull"):
         read("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "a.csv")
+
+
+def test_how_a_file_ends(read, blocks):
+    assert read("one\r\ntwo\r\n\x1a") == {"text": ["one", "two"]}
+    with pytest.raises(ValueError, match="line 2: the file ends in zero bytes"):
+        read("one\ntw" + "\0" * 100)

@@ -165,3 +165,32 @@ def test_mistaken_paths(tmp_path):
     for name, message in (("a.csv", "end .* in .arrow"), ("no/a.arrow", "folder"), ("", "folder")):
         with pytest.raises((OSError, ValueError), match=message):
             bl.write({"n": [1]}, tmp_path / name)
+
+
+@pytest.mark.parametrize("wrap", [dict, pa.table, pa.record_batch])
+def test_parts_may_reuse_their_memory(path, wrap):
+    def parts():
+        buffer = np.empty(2, np.int64)
+        for number in range(3):
+            buffer[:] = number
+            yield wrap({"n": buffer})
+
+    bl.write(parts(), path)
+    assert plain(bl.read(path)) == {"n": [0, 0, 1, 1, 2, 2]}
+
+
+def test_an_empty_part_has_no_say_in_the_types(path):
+    bl.write([{"n": [], "s": []}, {"n": [1], "s": ["a"]}, {"n": [], "s": []}], path)
+    assert_same(bl.read(path).take([0]), {"n": np.array([1]), "s": ["a"]})
+
+
+@pytest.mark.parametrize("dtype", ["M8[10s]", "M8[m]", "M8[M]", "M8[2D]", "m8[D]", "m8[5ms]"])
+def test_times_in_units_that_arrow_lacks(path, dtype):
+    times = np.array([3, -1], dtype)
+    bl.write({"at": times}, path)
+    assert (bl.read(path).take([0, 1])["at"] == times).all()
+
+
+def test_polars_lists_of_categories(path):
+    bl.write(pl.DataFrame({"x": pl.Series([["a"], ["b"]], dtype=pl.List(pl.Categorical))}), path)
+    assert plain(bl.read(path)) == {"x": [["a"], ["b"]]}

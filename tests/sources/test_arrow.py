@@ -141,6 +141,10 @@ def test_a_hugging_face_dataset_keeps_its_order_and_selection(tmp_path):
         assert table.take([0])["grid"].shape == (1, 2, 2)
     chosen.save_to_disk(tmp_path / "saved")
     assert plain(bl.read(tmp_path / "saved" / "*.arrow")) == chosen[:]
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"n": 0})
+    assert plain(bl.read(tmp_path / "saved")) == chosen[:]
+    with pytest.raises(ValueError, match=r"also matches .*cache-"):
+        bl.read(tmp_path / "saved" / "*.arrow")
     with pytest.warns(UserWarning, match="transform is not applied"):
         bl.Table.from_arrow(dataset.with_transform(dict))
     with pytest.raises(TypeError, match="one split"):

@@ -24,6 +24,7 @@ class Options:
     quoted: bool | None = None
     header: bool | None = None
     skip_rows: int | None = None
+    empty_rows: bool | None = None
 
     def __post_init__(self) -> None:
         for option, names in (("columns", self.columns), ("names", self.names)):
@@ -69,6 +70,19 @@ class Options:
                     )
 
 
+LAYOUT_OPTIONS = (
+    "names",
+    "encoding",
+    "delimiter",
+    "decimal",
+    "quoted",
+    "header",
+    "skip_rows",
+    "empty_rows",
+)
+"""The options that only some formats take."""
+
+
 class Piece(NamedTuple):
     """Consecutive rows of a file."""
 
@@ -88,7 +102,7 @@ class Reader(ABC):
     """
 
     accepts: tuple[str, ...] = ()
-    """Which options about the layout of a file apply to this format."""
+    """Which of the `LAYOUT_OPTIONS` apply to this format."""
 
     def __init__(self, options: Options) -> None:
         self.options = options

@@ -1,9 +1,13 @@
 """The `types=`, `missing=` and `fill=` options, applied to a column."""
 
+import ast
 import json
+import re
 import typing
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, date, datetime
+from decimal import Decimal, InvalidOperation
 from functools import partial
 from typing import Any
 
@@ -22,6 +26,7 @@ _PYTHON_TYPES = {
     date: pa.date32(),
     datetime: pa.timestamp("us"),
 }
+_ITEM = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[][()]|[^][()\s,]+""")
 
 
 def is_text(kind: Any) -> bool:
@@ -57,10 +62,13 @@ def blank_out(column: Any, words: list[str]) -> Any:
         column = as_plain(column)
     if is_text(column.type):
         found = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(words, column.type))
-    elif types.is_integer(column.type) or types.is_floating(column.type):
-        numbers = pa.array([word for word in words if _is_number(word)], pa.string())
-        kind = column.type if types.is_floating(column.type) else pa.float64()
-        found = pc.is_in(column.cast(kind, safe=False), numbers.cast(kind))
+    elif types.is_integer(column.type):
+        limits = np.iinfo(column.type.to_pandas_dtype())
+        whole = [int(n) for n in _numbers(words) if limits.min <= n <= limits.max and n == int(n)]
+        found = pc.is_in(column, pa.array(whole, column.type))
+    elif types.is_floating(column.type):
+        numbers = pa.array(map(float, _numbers(words)), pa.float64())
+        found = pc.is_in(column, numbers.cast(column.type))
     else:
         return column
     if not pc.any(found).as_py():
@@ -100,6 +108,7 @@ def convert(
 
 def fill_in(name: str, column: Any, value: Any) -> Any:
     """`column`, with `value` where it has none."""
+    column = _without_nan(as_plain(column))
     try:
         filler = pa.scalar(value)
         if is_text(filler.type) != is_text(column.type) and not types.is_null(column.type):
@@ -116,29 +125,28 @@ def fill_in(name: str, column: Any, value: Any) -> Any:
         ) from None
 
 
-def plain_type(kind: Any) -> Any:
+def plain_type(kind: Any, decode: bool = True) -> Any:
     """The type that holds the same values in the simplest layout, with 64-bit offsets."""
+    plain = partial(plain_type, decode=decode)
     if types.is_dictionary(kind):
-        return plain_type(kind.value_type)
+        values = plain(kind.value_type)
+        return values if decode else pa.dictionary(kind.index_type, values)
     if is_text(kind) or types.is_string_view(kind):
         return pa.large_string()
     if types.is_binary(kind) or types.is_binary_view(kind):
         return pa.large_binary()
     if is_list(kind):
-        return pa.large_list(plain_type(kind.value_type))
+        return pa.large_list(plain(kind.value_type))
     if types.is_fixed_size_list(kind):
-        return pa.list_(plain_type(kind.value_type), kind.list_size)
+        return pa.list_(plain(kind.value_type), kind.list_size)
     if types.is_struct(kind):
-        return pa.struct([field.with_type(plain_type(field.type)) for field in kind])
+        return pa.struct([field.with_type(plain(field.type)) for field in kind])
     return kind
 
 
 def as_plain(column: Any) -> Any:
-    """`column` in its `plain_type`."""
-    kind = plain_type(column.type)
-    if types.is_dictionary(column.type):  # Arrow cannot decode one of string views in one step
-        column = column.cast(pa.dictionary(column.type.index_type, kind))
-    return column.cast(kind)
+    """`column` in its `plain_type`. Arrow cannot decode a dictionary of views in one step."""
+    return column.cast(plain_type(column.type, decode=False)).cast(plain_type(column.type))
 
 
 def _cast(kind: Any, wanted: Any, decimal: str | None, column: Any) -> Any:
@@ -146,6 +154,12 @@ def _cast(kind: Any, wanted: Any, decimal: str | None, column: Any) -> Any:
     if is_text(kind) and types.is_nested(column.type):
         as_json = partial(json.dumps, ensure_ascii=False, default=str)
         return pa.array([None if row is None else as_json(row) for row in column.to_pylist()], kind)
+    if types.is_integer(column.type) and _is_time_format(wanted):
+        column = column.cast(pa.large_string())
+    elif types.is_integer(column.type) and wanted in (date, datetime):
+        raise ValueError  # they may count days, seconds or anything finer
+    elif types.is_integer(kind):
+        column = _without_nan(column)
     if is_text(column.type) and not (is_text(kind) or kind == pa.large_binary()):
         column = _parse(tidy(column), kind, wanted, decimal)
     values = column.cast(kind)
@@ -154,7 +168,11 @@ def _cast(kind: Any, wanted: Any, decimal: str | None, column: Any) -> Any:
         infinite = [np.isinf(part.to_numpy(zero_copy_only=False)).sum() for part in (before, after)]
         if infinite[0] != infinite[1]:
             raise ValueError
-    elif types.is_boolean(after.type) and not after.cast(before.type).equals(before):
+    # Arrow makes True of any number, and a date of any time.
+    lax = types.is_boolean(after.type) or (
+        types.is_date(after.type) and types.is_temporal(before.type)
+    )
+    if lax and not after.cast(before.type).equals(before):
         raise ValueError
     return values
 
@@ -166,10 +184,7 @@ def _parse(cells: Any, kind: Any, wanted: Any, decimal: str | None) -> Any:
         times = [time.astimezone(UTC) if time.tzinfo else time for time in times]
         return pa.array(times, kind).take(coded.indices)
     if is_list(kind) or types.is_fixed_size_list(kind):
-        bare = pc.utf8_trim(pc.replace_substring(cells, ",", " "), "[]() \n")
-        nothing = pa.scalar([], pa.list_(cells.type))
-        lists = pc.if_else(pc.equal(bare, ""), nothing, pc.utf8_split_whitespace(bare))
-        return lists.cast(pa.large_list(kind.value_type))
+        return _parse_lists(cells, kind, decimal)
     if types.is_integer(kind) or types.is_floating(kind):
         if decimal is not None:
             cells = with_decimal_point(cells, decimal)
@@ -183,6 +198,68 @@ def _parse(cells: Any, kind: Any, wanted: Any, decimal: str | None) -> Any:
     return cells.cast(kind)
 
 
+def _parse_lists(cells: Any, kind: Any, decimal: str | None) -> Any:
+    """Lists as JSON, Python or NumPy print them. Flat numbers need no brackets."""
+    item, depth = kind, 0
+    while is_list(item) or types.is_fixed_size_list(item):
+        item, depth = item.value_type, depth + 1
+    # A gap between commas would shift the items, and 1,5 may be one number.
+    doubtful = r"(^|[\[(,])\s*," + r"|\d,\d" * (decimal == "," and types.is_floating(item))
+    if not is_text(item) and pc.any(matches(cells, doubtful)).as_py():
+        raise ValueError
+    if depth == 1 and not is_text(item):
+        bare = pc.utf8_trim(pc.replace_substring(cells, ",", " "), "[]() \n")
+        nothing = pa.scalar([], pa.list_(cells.type))
+        lists = pc.if_else(pc.equal(bare, ""), nothing, pc.utf8_split_whitespace(bare))
+    else:
+        rows = [text and _nested(text, depth, is_text(item)) for text in cells.to_pylist()]
+        shape = pa.large_string()
+        for _ in range(depth):
+            shape = pa.large_list(shape)
+        lists = pa.array(rows, shape)
+    return _with_items(lists, partial(_cast, item, item, None))
+
+
+def _nested(text: str, depth: int, quoted: bool) -> list[Any]:
+    """One printed list, `depth` levels deep, with its items as text."""
+    open_lists: list[list[Any]] = [[]]
+    for token in _ITEM.findall(text):
+        if token in "[(" and len(open_lists) <= depth:
+            open_lists.append([])
+        elif token in "])" and len(open_lists) > 1:
+            closed = open_lists.pop()
+            open_lists[-1].append(closed)
+        elif len(open_lists) == depth + 1 and quoted == (token[0] in "'\""):
+            open_lists[-1].append(_unquoted(token) if quoted else token)
+        else:
+            raise ValueError
+    ((whole,),) = open_lists
+    return whole  # type: ignore[no-any-return]
+
+
+def _unquoted(token: str) -> str:
+    with suppress(ValueError):
+        return str(json.loads(token))
+    try:
+        return str(ast.literal_eval(token))
+    except SyntaxError:
+        raise ValueError from None
+
+
+def _with_items(lists: Any, change: Callable[[Any], Any]) -> Any:
+    if not is_list(lists.type):
+        return change(lists)
+    ends = np.cumsum(lists.value_lengths().fill_null(0).to_numpy(), dtype=np.int64)
+    items = _with_items(lists.flatten(), change)
+    return pa.LargeListArray.from_arrays(np.append(0, ends), items, mask=lists.is_null())
+
+
+def _without_nan(column: Any) -> Any:
+    if not types.is_floating(column.type):
+        return column
+    return pc.if_else(pc.is_nan(column), pa.scalar(None, column.type), column)
+
+
 def _leaves(column: Any) -> Any:
     while is_list(column.type) or types.is_fixed_size_list(column.type):
         column = column.flatten()
@@ -193,5 +270,9 @@ def _is_time_format(wanted: Any) -> bool:
     return isinstance(wanted, str) and "%" in wanted
 
 
-def _is_number(word: str) -> bool:
-    return word.removeprefix("-").replace(".", "", 1).isdecimal() and word.isascii()
+def _numbers(words: list[str]) -> list[Decimal]:
+    numbers = []
+    for word in words:
+        with suppress(InvalidOperation):
+            numbers.append(Decimal(word))
+    return [number for number in numbers if not number.is_nan()]

@@ -10,6 +10,9 @@ import pyarrow.compute as pc
 
 from batchline.sources.arrow import EXACT_IN_FLOAT
 
+NO_VALUE = {"", "-", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "inf", "-inf"}
+"""In lower case, words that say nothing about the type of their column."""
+
 _FIRST_CELLS = 16
 _SPACES = "\xa0\u202f\u2009"
 
@@ -35,6 +38,9 @@ class Kind(NamedTuple):
             return None if tidied.equals(cells) else self.parse(tidied)
         except ValueError:
             return None
+
+    def fits(self, cells: Any) -> bool:
+        return self.read(cells) is not None
 
 
 def without_empty(cells: Any) -> Any:
@@ -119,8 +125,8 @@ def _floats(cells: Any) -> Any:
     return values
 
 
-def _grouped(decimal: str, cells: Any) -> Any:
-    return _floats(with_decimal_point(cells, decimal))
+def _grouped(parse: Callable[[Any], Any], decimal: str, cells: Any) -> Any:
+    return parse(with_decimal_point(cells, decimal))
 
 
 def _booleans(cells: Any) -> Any:
@@ -137,17 +143,23 @@ def _times(kind: Any, cells: Any) -> Any:
 EMPTY = Kind("empty", _nothing)
 INTEGER = Kind("integer", _integers)
 FLOAT = Kind("float", _floats, ".")
-GROUPED = Kind("float with thousands commas", partial(_grouped, "."), ".")
-COMMA = Kind("float with a decimal comma", partial(_grouped, ","), ",")
-KINDS = (
-    EMPTY,
+COMMA = Kind("float with a decimal comma", partial(_grouped, _floats, ","), ",")
+NUMBERS = (
     INTEGER,
     FLOAT,
-    GROUPED,
+    Kind("integer with thousands commas", partial(_grouped, _integers, "."), "."),
+    Kind("float with thousands commas", partial(_grouped, _floats, "."), "."),
+    Kind("integer with thousands points", partial(_grouped, _integers, ","), ","),
     COMMA,
-    Kind("boolean", _booleans),
-    Kind("date", partial(_times, pa.date32())),
-    Kind("time", partial(_times, pa.timestamp("us"))),
-    Kind("time with a zone", partial(_times, pa.timestamp("us", "UTC"))),
 )
+BOOLEAN = Kind("boolean", _booleans)
+TIMES = (
+    Kind("date", partial(_times, pa.date32())),
+    *(
+        Kind(f"time in {unit}, zone {zone}", partial(_times, pa.timestamp(unit, zone)))
+        for zone in (None, "UTC")
+        for unit in ("us", "ns")
+    ),
+)
+KINDS = (EMPTY, *NUMBERS, BOOLEAN, *TIMES)
 """In the order in which they are tried. A column that fits none is text."""

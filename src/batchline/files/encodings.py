@@ -17,6 +17,7 @@ _MARKS = {
 _NON_ASCII_LINE = re.compile(rb"(?<![^\n])[^\n\x80-\xff]*+[\x80-\xff][^\n]*")
 _RUN = re.compile(r"([A-Za-z]?)([^\x00-\x7f]+)(?=([A-Za-z]?))")
 _PUNCTUATION = "\xa0\xad‘’“”„«»–—…•·´°ºª®©™€£"  # noqa: RUF001
+_TURKISH = {*"ðýþÐÝÞ"}  # in cp1252 these are Icelandic, but cp1254 has common letters there
 _SAMPLE_BYTES = 1 << 16
 _PLAUSIBLE = 0.9
 
@@ -57,7 +58,7 @@ def _is_western(sample: bytes) -> bool:
 
 
 def _is_western_run(before: str, run: str, after: str) -> bool:
-    if "\ufffd" in run or (before.islower() and run[0].isupper()):
+    if "\ufffd" in run or _TURKISH & {*run} or (before.islower() and run[0].isupper()):
         return False
     if not (letters := run.strip(_PUNCTUATION)):
         return True

@@ -32,17 +32,26 @@ def arrow_tables(data: Any) -> Iterator[Any]:
         yield data
     elif isinstance(data, pa.RecordBatchReader):
         yield data.schema.empty_table()
-        yield from map(pa.table, data)
+        for batch in data:
+            yield from _copies(pa.table(batch))
     elif is_arrow(data):
         yield from _slices(Table.from_arrow(data))
     elif isinstance(data, Iterable) and not isinstance(data, str | bytes | Source | np.ndarray):
         for part in data:
-            yield from arrow_tables(part)
+            yield from _copies(part) if isinstance(part, pa.Table) else arrow_tables(part)
     else:
         raise TypeError(
             f"write takes a Table and then a path, not {type(data).__name__}. Give columns their "
             "names with Table({'name': column})."
         )
+
+
+def _copies(table: Any) -> Iterator[Any]:
+    """Parts wait to be written, and their maker may meanwhile refill the arrays under them."""
+    if not len(table):
+        yield table
+    for batch in table.to_batches(len(table) * SLICE_BYTES // (table.nbytes + 1) + 1):
+        yield pa.table([pa.concat_arrays([data]) for data in batch.columns], schema=batch.schema)
 
 
 def _slices(table: Table) -> Iterator[Any]:
@@ -117,6 +126,8 @@ def _array(values: Any, missing: Array | None = None) -> Any:
     """An array or a tensor as Arrow values, with a fixed-size list for each further axis."""
     values = to_array(values) if is_tensor(values) else np.asarray(values)
     values = values.astype(values.dtype.newbyteorder("="), copy=False)
+    if values.dtype.kind in "mM":
+        values = _in_arrow_unit(values)
     if values.ndim == 1:
         if missing is not None and values.dtype.kind in "mM":
             missing = missing | np.isnat(values)
@@ -125,6 +136,14 @@ def _array(values: Any, missing: Array | None = None) -> Any:
     items = _array(values.reshape(rows * width, *rest))
     present = None if missing is None else pa.py_buffer(np.packbits(~missing, bitorder="little"))
     return pa.Array.from_buffers(pa.list_(items.type, width), rows, [present], children=[items])
+
+
+def _in_arrow_unit(times: Array) -> Array:
+    """Arrow has days for dates, else seconds and finer, and no multiples of them."""
+    unit, kind = np.datetime_data(times.dtype)[0], times.dtype.kind
+    if unit in ("Y", "M", "W", "D", "h", "m"):
+        unit = "D" if kind == "M" and unit.isupper() else "s"
+    return times.astype(f"{kind}8[{unit}]", casting="safe", copy=False)
 
 
 def _padding(column: Any) -> dict[bytes, str] | None:

@@ -1,10 +1,14 @@
 """Which files a path stands for, and which format they are in."""
 
 import glob
+import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import TypeAlias
+
+from batchline.errors import warn
 
 Path: TypeAlias = str | os.PathLike[str]
 
@@ -23,6 +27,8 @@ EXTENSIONS = {
     ".ipc": "arrow",
 }
 FORMATS = tuple(dict.fromkeys(EXTENSIONS.values()))
+_CACHE = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
+_SHARD = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\b")
 
 
 def find_files(paths: Path | Iterable[Path]) -> list[str]:
@@ -30,10 +36,7 @@ def find_files(paths: Path | Iterable[Path]) -> list[str]:
     files = []
     for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
         path = os.path.expanduser(path)
-        found = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
-        if not found:
-            raise FileNotFoundError(f"there is no file that matches {path}")
-        files += sorted(found, key=_natural)
+        files += (_saved_dataset(path) or [path]) if os.path.exists(path) else _matches(path)
     for file in files:
         if os.path.isdir(file):
             example = os.path.join(file, "*.csv")
@@ -43,6 +46,40 @@ def find_files(paths: Path | Iterable[Path]) -> list[str]:
     if not files:
         raise ValueError("the list of files is empty")
     return files
+
+
+def _saved_dataset(folder: str) -> list[str]:
+    """The files of a Hugging Face dataset, if its `save_to_disk` wrote this folder."""
+    try:
+        with open(os.path.join(folder, "state.json"), "rb") as file:
+            names = [entry["filename"] for entry in json.load(file)["_data_files"]]
+        files = [os.path.join(folder, os.path.basename(name)) for name in names]
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
+    for path in files:
+        if not os.path.exists(path):
+            raise FileNotFoundError(f"the dataset in {folder} lacks its file {path}")
+    return files
+
+
+def _matches(pattern: str) -> list[str]:
+    found = sorted(glob.glob(pattern, recursive=True), key=_natural)
+    if not found:
+        raise FileNotFoundError(f"there is no file that matches {pattern}")
+    caches = [path for path in found if _CACHE.fullmatch(os.path.basename(path))]
+    if 0 < len(caches) < len(found):
+        raise ValueError(
+            f"{pattern} also matches {caches[0]}, where Hugging Face datasets keeps the result of "
+            "a map or a filter. Name the folder of save_to_disk itself, or narrow the pattern."
+        )
+    shards = Counter(match.groups() for match in map(_SHARD.match, found) if match)
+    for (name, total), count in shards.items():
+        if count < int(total):
+            warn(
+                f"{pattern} matches only {count:,} of the {int(total):,} shards of {name}. If that "
+                "is intended, list the files."
+            )
+    return found
 
 
 def format_by_name(path: str) -> str | None:

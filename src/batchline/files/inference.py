@@ -1,37 +1,41 @@
 """Choosing a type for each column of delimited text, from all of its cells."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchline.files.base import excerpt
 from batchline.files.cells import (
+    BOOLEAN,
     COMMA,
     EMPTY,
     FLOAT,
-    GROUPED,
     INTEGER,
     KINDS,
+    NO_VALUE,
+    NUMBERS,
+    TIMES,
     Kind,
     first_misfit,
     matches,
     tidy,
 )
 
-NUMBERS = (INTEGER, FLOAT, GROUPED, COMMA)
 GLANCE = 500
 """So many cells usually answer a question that would be slow to put to all of them."""
 
 _NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
 _DECORATED = r"^[($€£]?-?\d[\d.,]* ?([)%$€£-]|[kcm]?[gm])$|^[$€£]\d[\d.,]*$|^[\x{FF0D}-\x{FF19}]+$"
 _DATE = (
-    r"^(\d\d?[./-]\d\d?[./-]\d{4}|\d{4}[./]\d\d?[./]\d\d?|\d\d?[ -][A-Za-z]{3,9}[ -]\d{4})"
-    r"( [\d:]+)?$"
+    r"^(\d\d?[./-]\d\d?[./-]\d{4}|\d\d?/\d\d?/\d\d|\d{4}[./]\d\d?[./]\d\d?"
+    r"|\d\d?[ -][A-Za-z]{3,9}[ -]\d{4})( [\d:]+( ?[AP]M)?)?$"
 )
+_ISO_DATE = r"^\d{4}-\d\d?-\d\d?([T ]\d\d?:[\d:.]+ ?(Z|UTC|[-+][\d:]+)?)?$"
 _THOUSANDS = r"^[-+]?[1-9]\d{0,2}([.,]\d{3})+$"
 # Outside semicolon files, 3,14 may as well be a list of two labels. These may not.
-_SURE_COMMA = r"^-\d+,|,0\d|,\d{4}|\D\d{3},"
+_SURE_COMMA = r"^-\d+,|,0\d|,\d{7}|\D\d{3},"
 
 
 class Attempt(NamedTuple):
@@ -46,6 +50,7 @@ class Guess:
         self.name, self.warning = name, ""
         self._kinds = [kind for kind in KINDS if decimal is None or kind.decimal in (None, decimal)]
         self._has_digits = False
+        self._fitted: Kind | None = EMPTY  # the kind of the cells so far
         self.proven = False
         """Whether some cell leaves no doubt about the decimal mark."""
         self.doubt = ""
@@ -65,15 +70,16 @@ class Guess:
 
     def read(self, cells: Any, attempt: Attempt, where: Callable[[int], str]) -> Any:
         """The values of `cells`, after giving up each kind that they do not fit."""
-        before = self.kind
-        if attempt.kind and attempt.kind not in self._kinds:  # given up since the attempt
+        kinds = self._kinds
+        if attempt.kind and attempt.kind not in kinds:  # given up since the attempt
             attempt = self.attempt(cells)
         kind = attempt.kind
-        if kind is not before:
-            self._kinds = self._kinds[self._kinds.index(kind) :] if kind else []
+        if kind is not self.kind:
+            self._kinds = kinds[kinds.index(kind) :] if kind else []
             self.proven, self.doubt = False, ""
-        if kind is None and before is not None:
-            self._explain_text(cells, where, before)
+        if kind is None and kinds:
+            self._explain_text(cells, where, kinds)
+        self._fitted = kind
         for part in (cells[:GLANCE], cells) if kind in NUMBERS else ():
             self._has_digits = self._has_digits or bool(pc.any(matches(part, r"\d")).as_py())
             if kind is not INTEGER and not self.proven:
@@ -86,7 +92,7 @@ class Guess:
 
     def rule_out(self, decimal: str) -> None:
         self._kinds = [kind for kind in self._kinds if kind.decimal != decimal]
-        self.doubt = ""
+        self._fitted, self.doubt = EMPTY, ""
 
     def _weigh_marks(self, cells: Any, where: Callable[[int], str]) -> None:
         cells = pc.utf8_trim_whitespace(cells)
@@ -98,30 +104,37 @@ class Guess:
         if not self.doubt and not self.proven and (row := pc.index(marked, True).as_py()) >= 0:
             self.doubt = f"{where(row)}: {excerpt(cells[row].as_py())}"
 
-    def _explain_text(self, cells: Any, where: Callable[[int], str], before: Kind) -> None:
-        """Have the user warned if this column looks as if it were meant to be numbers or dates."""
-        first, name = tidy(cells[:GLANCE]), excerpt(self.name)
-        if _mostly(first, _DATE):
-            row = pc.index(matches(first, _DATE), True).as_py()
-            self.warning = (
-                f"{where(row)}: column {name} is read as text, because the date "
-                f"{excerpt(first[row].as_py())} is not in ISO form. Give its format in types=, "
-                f"such as '%d/%m/%Y', or pass types={{{name}: str}} to confirm."
-            )
-        numeric = before in NUMBERS and self._has_digits
-        if not numeric and not _mostly(first, f"{_NUMBER}|{_DECORATED}"):
+    def _explain_text(self, cells: Any, where: Callable[[int], str], tried: list[Kind]) -> None:
+        """Have the user warned if this column looks as if it were meant to be something else."""
+
+        def misfit(family: Sequence[Kind]) -> int:
+            rows = (first_misfit(cells, kind.fits) for kind in tried if kind in family)
+            return max(rows, default=0)
+
+        name, before = excerpt(self.name), self._fitted
+        blank = pc.is_in(pc.ascii_lower(pc.ascii_trim_whitespace(cells)), pa.array(NO_VALUE))
+        telling = tidy(cells.filter(pc.invert(blank))[:GLANCE])
+        what, advice = "fit its numbers", "List it in missing= if it stands for no value"
+        if before in NUMBERS and self._has_digits:
+            row = misfit(NUMBERS)
+        elif before in TIMES or _mostly(telling, _ISO_DATE):
+            row, what = misfit(TIMES), "fit its dates"
+        elif before is BOOLEAN or _mostly(telling, "(?i)^(true|false)$"):
+            row, what = misfit([BOOLEAN]), "fit its booleans"
+        elif _mostly(telling, _DATE):
+            row, what = pc.index(matches(tidy(cells), _DATE), True).as_py(), "follow the ISO form"
+            advice = "Give its format in types=, such as '%d/%m/%Y'"
+        elif not _mostly(telling, f"{_NUMBER}|{_DECORATED}"):
             return
-        numbers = matches(tidy(cells), _NUMBER)
-        row = pc.index(numbers, False).as_py()
-        if row < 0 and numeric:  # a code such as 007 is no surprise, unless it comes late
-            row = first_misfit(cells, lambda part: before.read(part) is not None)
-        if row >= 0:
-            header = " If this line is a header, pass skip_rows=." * (row == 0 and not numeric)
-            self.warning = (
-                f"{where(row)}: column {name} is read as text, because "
-                f"{excerpt(cells[row].as_py())} is not a plain number. List it in missing= if it "
-                f"stands for no value, or pass types={{{name}: str}} to confirm.{header}"
-            )
+        elif (row := pc.index(matches(tidy(cells), _NUMBER), False).as_py()) < 0:
+            if not all(pc.any(pc.match_substring(cells, mark)).as_py() for mark in ".,"):
+                return  # a code such as 007 is no surprise, unless it comes late
+            row = misfit(NUMBERS)
+        header = " If this line is a header, pass skip_rows=." * (row == 0 and before is EMPTY)
+        self.warning = (
+            f"{where(row)}: column {name} is read as text, because {excerpt(cells[row].as_py())} "
+            f"does not {what}. {advice}, or pass types={{{name}: str}} to confirm.{header}"
+        )
 
 
 def _mostly(cells: Any, pattern: str) -> bool:

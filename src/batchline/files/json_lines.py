@@ -26,6 +26,7 @@ _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 _KEY = re.compile(rb'"([^"\n]*+)" *:')
 _SHAPES = {bool: "a boolean", int: "a number", float: "a number", str: "text", list: "a list"}
 _SCALARS = {"a boolean", "a number", "text"}
+_DOCUMENT = "From pandas, save it with to_json(orient='records', lines=True)."
 
 
 class JsonLines(Reader):
@@ -40,6 +41,7 @@ class JsonLines(Reader):
 
     def pieces(self, path: str) -> Iterator[Piece]:
         file, keys = TextFile(path, self.options.encoding), self._keys.setdefault(path, set())
+        rows, last = 0, None
         for block in file.blocks():
             table = self._parse_plain(path, block)
             if table is None:
@@ -50,7 +52,15 @@ class JsonLines(Reader):
                     key.encode() in block.data for key in spelled
                 ):
                     keys.add(name)
+            rows += len(table)
+            last = table if len(table) else last
             yield Piece(table, partial(_where, path, block), block.position)
+        named_json = path.lower().removesuffix(".gz").endswith(".json")
+        if rows == 1 and named_json and not self.options.format and _holds_rows(last):
+            raise ValueError(
+                f"{path} is one JSON document, and not a record on each line. {_DOCUMENT} If it "
+                "is meant as one row, pass format='jsonl'."
+            )
         if not keys and self.options.columns is None:
             raise ValueError(f"{path} has no records with keys")
         self.detected[path] = file.detected()
@@ -86,6 +96,10 @@ class JsonLines(Reader):
             return None
         if len(table) != filled.sum() or any(map(_may_be_rounded, table.columns)):
             return None
+        for field in schema:  # a float or an object would not be spelled as it was written
+            loose = types.is_floating(field.type) or types.is_nested(field.type)
+            if loose and self._wants_text(field.name):
+                return None
         for field in schema if self.options.missing and schema != self._schema else ():
             words = self.options.missing_in(field.name)  # which must not make a column text
             if is_text(field.type) and blank_out(table[field.name], words) != table[field.name]:
@@ -116,8 +130,8 @@ class JsonLines(Reader):
 
     def _parse_by_line(self, path: str, block: Block) -> Any:
         """Mend what can be mended, and name the line of what cannot."""
-        records = {}
-        for line, text in _lines(block):
+        records, texts = {}, dict(_lines(block))
+        for line, text in texts.items():
             record = _load(text, f"{path}, line {line}")
             records[line] = {
                 key: None if isinstance(value, str) and self._is_missing(key, value) else value
@@ -125,7 +139,10 @@ class JsonLines(Reader):
                 if self.options.wants(key)
             }
         self._find_text_keys(path, records)
-        rows = [{key: self._stored(key, row[key]) for key in row} for row in records.values()]
+        rows = [
+            {key: self._stored(key, value, texts[line]) for key, value in record.items()}
+            for line, record in records.items()
+        ]
         # pyarrow finds the types. It refuses the NaN and Infinity that Python writes.
         lines = [json.dumps(row) for row in rows]
         lines = [_finite(line) if "NaN" in line or "Infinity" in line else line for line in lines]
@@ -149,6 +166,8 @@ class JsonLines(Reader):
         floats |= {key for row in records.values() for key in row if type(row[key]) is float}
         for line, record in records.items():
             for key, value in record.items():
+                if isinstance(value, float | list | dict) and self._wants_text(key):
+                    self._keep_as_text(key)
                 if value is None or key in self._as_text:
                     continue
                 shape = _SHAPES.get(type(value), "an object")
@@ -160,7 +179,7 @@ class JsonLines(Reader):
                 problem = (
                     f"{path}, line {line}: {name} is {excerpt(value)} here, but {before} above"
                 )
-                if {shape, before} - _SCALARS and not (wanted and is_text(arrow_type(wanted))):
+                if {shape, before} - _SCALARS:
                     raise ValueError(f"{problem}. Mend it, or pass types={{{name}: str}}.")
                 if shape != before and wanted is None:
                     self.warnings[key] = (
@@ -169,7 +188,13 @@ class JsonLines(Reader):
                     )
                 self._keep_as_text(key)
 
+    def _wants_text(self, key: str) -> bool:
+        wanted = self.options.type_of(key)
+        return wanted is not None and self.options.wants(key) and is_text(arrow_type(wanted))
+
     def _keep_as_text(self, key: str) -> None:
+        if key in self._as_text:
+            return
         self._as_text.add(key)
         if (number := self._schema.get_field_index(key)) >= 0:
             self._schema = self._schema.set(number, pa.field(key, pa.string()))
@@ -177,7 +202,9 @@ class JsonLines(Reader):
     def _is_missing(self, key: str, value: str) -> bool:
         return bool(self.options.missing) and value.strip() in self.options.missing_in(key)
 
-    def _stored(self, key: str, value: Any) -> Any:
+    def _stored(self, key: str, value: Any, line: bytes) -> Any:
+        if key in self._as_text and isinstance(value, float):  # 1.10 is not 1.1
+            return json.loads(line, parse_float=str, parse_constant=str)[key]
         if key in self._as_text and not isinstance(value, str | None):
             return json.dumps(value, ensure_ascii=False)
         return value
@@ -197,7 +224,7 @@ class JsonLines(Reader):
                 )
         return ValueError(
             f"{path}, line {numbers[min(low, len(numbers) - 1)]}: {printable(reason)[:200]}. Mend "
-            "the record, or leave the key out with columns=."
+            "the record, keep the key as text with types=, or leave it out with columns=."
         )
 
 
@@ -206,6 +233,14 @@ def _read(data: bytes, schema: Any, other_keys: str) -> Any:
         pa.py_buffer(data),
         pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
         pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=other_keys),
+    )
+
+
+def _holds_rows(table: Any) -> bool:
+    """Whether a single record looks like a whole table: all columns, or a list of records."""
+    kinds = table.schema.types
+    return (bool(kinds) and all(map(types.is_nested, kinds))) or any(
+        types.is_list(kind) and types.is_nested(kind.value_type) for kind in kinds
     )
 
 
@@ -233,7 +268,7 @@ def _load(text: bytes, where: str) -> dict[str, Any]:
         reason = "an array, not an object"
     raise ValueError(
         f"{where}: {excerpt(text[:200].decode(errors='replace').strip())} is not a JSON Lines "
-        f"record ({reason}). Each line must hold one whole object."
+        f"record ({reason}). Each line must hold one whole object. {_DOCUMENT}"
     )
 
 

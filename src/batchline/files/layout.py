@@ -6,6 +6,7 @@ from itertools import dropwhile, islice
 from typing import NamedTuple
 
 from batchline.files.base import Options, excerpt
+from batchline.files.cells import NO_VALUE
 from batchline.files.dialect import Dialect, Record, tabs_are_quoted
 from batchline.files.text import Block, TextFile
 
@@ -13,7 +14,7 @@ SAMPLE_ROWS = 100
 SAMPLE_BYTES = 1 << 16
 MAX_COLUMNS = 100_000
 _VALUE = re.compile(r"[-+]?[.,]?\d[\d.,:/ TZ+-]*([eE][-+]?\d+)?|(?i:true|false)")
-_NO_VALUE = {"", "-", "?", "na", "n/a", "nan", "null", "none", "inf", "-inf"}
+_FILE_NAME = re.compile(r".*\w(\.[A-Za-z][A-Za-z0-9]{1,3})")
 _SEPARATOR_LINE = re.compile(rb'"?sep=([^"\r\n])"?[,;\t]*\r?\n')
 
 
@@ -37,6 +38,8 @@ def find_layout(file: TextFile, top: Block, options: Options, tabs: bool) -> Lay
     top = top.after(start)
     if top.data.startswith(b"```"):
         raise ValueError(f"{file.path}, line {top.line}: remove this Markdown code fence")
+    if top.data[:100].lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise ValueError(f"{file.path} is a web page. Did its download ask you to sign in?")
     delimiter = delimiter or _find_delimiter(top.data, tabs)
     if top.data.count(delimiter.encode(), 0, top.data.find(b"\n")) >= MAX_COLUMNS:
         raise ValueError(f"{file.path}, line {top.line}: over the limit of {MAX_COLUMNS:,} columns")
@@ -49,8 +52,8 @@ def find_layout(file: TextFile, top: Block, options: Options, tabs: bool) -> Lay
     records = _sample(dialect, top.data)
     rows = [record for record in records if record.filled]
     if options.names is not None and not options.header:
-        named = rows and options.header is None and _stripped(rows[0]) == [*options.names]
-        if not named:
+        first = [cell.casefold() for cell in _stripped(rows[0])] if rows else None
+        if options.header is False or first != [name.casefold() for name in options.names]:
             return Layout(dialect, [*options.names], set(), None, start)
     if not rows:
         list(dialect.whole_rows(file, [top]))  # raises, if broken quotes are the cause
@@ -121,6 +124,10 @@ def _below_title(file: TextFile, top: Block, records: list[Record]) -> Record:
     rows = [record for record in records if record.filled]
     rest = list(dropwhile(lambda row: row.fields[0].startswith("# "), rows))
     if rest and _names_values(rest[0], rest[1:]):
+        # numpy.savetxt and others put "# " before the header itself.
+        last = rows[: len(rows) - len(rest)][-1:]
+        if last and len(last[0].fields) == len(rest[0].fields) and _is_like(rest[0], rest[1:]):
+            raise _two_headers(file, top, last[0], rest[0])
         rows = rest
     widths = Counter(len(row.fields) for row in rows)
     width = max(widths, key=lambda width: (widths[width], width))
@@ -137,32 +144,53 @@ def _below_title(file: TextFile, top: Block, records: list[Record]) -> Record:
     narrow = all(2 * row.filled <= width for row in titles)
     padded = width > 2 and all(row.filled == 1 and len(row.fields) == width for row in titles)
     if set_apart or padded or not titles or (narrow and _names_values(header, below)):
+        if titles and not set_apart and _is_like(header, below):
+            raise _two_headers(file, top, rows[0], header)
         return header
     if narrow and len(rows[0].fields) == width:
-        line = top.line_at(header.start)
-        raise ValueError(
-            f"{file.path}: the header may be line {top.line_at(rows[0].start)} or line {line}. "
-            f"Pass skip_rows=0 for the first, or skip_rows={line - 1} for the second."
-        )
+        raise _two_headers(file, top, rows[0], header)
     return rows[0]
 
 
+def _two_headers(file: TextFile, top: Block, *headers: Record) -> ValueError:
+    first, second = (top.line_at(header.start) for header in headers)
+    return ValueError(
+        f"{file.path}: the header may be line {first} or line {second}. Pass "
+        f"skip_rows={first - 1} for the first, or skip_rows={second - 1} for the second."
+    )
+
+
 def _is_data(first: Record, below: list[Record]) -> bool:
-    """Whether `first` has a number above numbers, or a label that its column goes on repeating."""
-    if _names_values(first, below):
-        return False
+    return not _names_values(first, below) and _is_like(first, below)
+
+
+def _is_like(first: Record, below: list[Record]) -> bool:
+    """Whether `first` has a number above numbers, a label that recurs, or its column's `_form`."""
     for cell, column in _columns(first, below):
         if _VALUE.fullmatch(cell) and (not column or _are_values(column)):
             return True
+        if cell and cell.lower() in NO_VALUE and _are_values(column):
+            return True
         if cell in column and len({*column}) <= max(2, len(column) // 2):
             return True
+        if (form := _form(cell)) and 2 * [*map(_form, column)].count(form) > len(column) > 0:
+            return True
     return False
+
+
+def _form(cell: str) -> str | None:
+    """What file names, sentences or numbered ids share, and the name of their column does not."""
+    if match := _FILE_NAME.fullmatch(cell):
+        return match[1].lower()
+    if cell.endswith(("!", "\u3002")) or (len(cell.split()) > 5 and not cell.endswith("?")):
+        return "a sentence"
+    return re.sub(r"\d+", "0", cell) if re.search(r"\d", cell) else None
 
 
 def _names_values(first: Record, below: list[Record]) -> bool:
     """Whether `first` has a word above a column of numbers or dates."""
     return any(
-        cell.lower() not in _NO_VALUE and not _VALUE.fullmatch(cell) and _are_values(column)
+        cell.lower() not in NO_VALUE and not _VALUE.fullmatch(cell) and _are_values(column)
         for cell, column in _columns(first, below)
     )
 
@@ -170,7 +198,7 @@ def _names_values(first: Record, below: list[Record]) -> bool:
 def _columns(first: Record, below: list[Record]) -> list[tuple[str, list[str]]]:
     rows = [_stripped(row) for row in below if len(row.fields) == len(first.fields)]
     return [
-        (cell, [row[number] for row in rows if row[number].lower() not in _NO_VALUE])
+        (cell, [row[number] for row in rows if row[number].lower() not in NO_VALUE])
         for number, cell in enumerate(_stripped(first))
     ]
 

@@ -24,6 +24,7 @@ def read(
     quoted: bool | None = None,
     header: bool | None = None,
     skip_rows: int | None = None,
+    empty_rows: bool | None = None,
 ) -> Table:
     """A table of the rows in CSV, TSV, JSON Lines, plain text, Parquet or Arrow files.
 
@@ -32,6 +33,7 @@ def read(
 
     Args:
         path: A path, a glob pattern, or a list of them. The files must have the same columns.
+            Or the folder of a Hugging Face dataset's `save_to_disk`.
         columns: The columns to keep, in this order.
         types: A type for every column, or a dict of them by column: `str`, `int`, `float`, `bool`,
             a NumPy dtype, `list[int]`, a pyarrow type, or a time format such as `"%d/%m/%Y"`.
@@ -48,6 +50,8 @@ def read(
         quoted: Whether quotes enclose fields, or are plain text.
         header: True takes the first row for a header, whatever it looks like. `names` replace it.
         skip_rows: How many lines stand above the header.
+        empty_rows: Whether a row of empty cells is a row of missing values. By default it is left
+            out, with a warning if it may have been one.
 
     Examples:
         >>> import pathlib, tempfile
@@ -77,6 +81,7 @@ def read(
         quoted=quoted,
         header=header,
         skip_rows=skip_rows,
+        empty_rows=empty_rows,
     )
     scan = Scan(path, options)
     table = pa.concat_tables(scan.run(list))

@@ -20,13 +20,15 @@ BATCH_BYTES = 32 << 20
 
 
 def save(tables: Iterator[Any], path: Path) -> int:
-    """Write `tables` in the types of the first, and count their rows."""
+    """Write `tables` in the types of the first that has rows, and count their rows."""
     path = os.path.expanduser(path)
     if format_by_name(path) not in ("arrow", None) or path.lower().endswith(".gz"):
         raise ValueError(f"only Arrow files are written: end {path} in .arrow")
     with _replacing(path) as file:
         if (first := next(tables, None)) is None:
             raise ValueError("there is nothing to write: the iterable is empty")
+        tables = filter(len, tables)  # the types of an empty part are mere defaults
+        first = first if len(first) else next(tables, first)
         fields = [field.with_type(plain_type(field.type)) for field in first.schema]
         schema = pa.schema(fields, {VERSION_KEY: str(VERSION)})
         rows, size, group = 0, 0, []

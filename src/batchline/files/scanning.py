@@ -1,6 +1,7 @@
 """One pass over files of any format, as pyarrow tables that share a schema."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from batchline.errors import warn, whole_number
-from batchline.files.base import Options, Piece, Reader
+from batchline.files.base import LAYOUT_OPTIONS, Options, Piece, Reader, excerpt
 from batchline.files.formats import Path, find_files, format_of
 
 Result = TypeVar("Result")
@@ -32,15 +33,7 @@ class Scan:
                     f"{path} is {name}, but {first} is {self.formats[first]}. Convert them to one "
                     "format first."
                 )
-        for option in (
-            "names",
-            "encoding",
-            "delimiter",
-            "decimal",
-            "quoted",
-            "header",
-            "skip_rows",
-        ):
+        for option in LAYOUT_OPTIONS:
             if getattr(options, option) is not None and option not in self.reader.accepts:
                 raise ValueError(
                     f"{option}= does not apply to {first}, which is {self.formats[first]}. If it "
@@ -74,14 +67,28 @@ class Scan:
             for piece in self.reader.pieces(path):
                 if names is None:
                     names, verdict = piece.table.column_names, self.reader.verdict()
+                    self._look_for_partitions(names)
                 # Once a type has changed, the rest of this pass only finds out what else does.
                 if verdict == self.reader.verdict():
                     yield self._apply_options(piece, names)
                 progress(done + piece.position)
             done += os.path.getsize(path)
-        self.reader.settle()
+        if verdict == self.reader.verdict():  # else the early rows have yet to have their say
+            self.reader.settle()
         if verdict != self.reader.verdict():
             raise _Revised
+
+    def _look_for_partitions(self, names: list[str]) -> None:
+        """Spark and pandas move a partition's column out of its files, into a folder's name."""
+        folders = {part for path in self.paths for part in os.path.dirname(path).split(os.sep)}
+        keys = Counter(part.partition("=")[0] for part in folders if "=" in part)
+        lost = sorted(key for key, count in keys.items() if count > 1 and key not in names)
+        if lost and self.options.columns is None:
+            self.reader.warnings["partitions"] = (
+                f"{excerpt(lost)} is only in the names of folders, and is not read as a column. "
+                "Table.from_arrow(pyarrow.parquet.read_table(folder)) has it. Or pass columns= to "
+                "confirm."
+            )
 
     def _apply_options(self, piece: Piece, names: list[str]) -> Any:
         options, table = self.options, piece.table

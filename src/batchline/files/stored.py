@@ -1,11 +1,13 @@
 """Formats that store their own types: Arrow, which is mapped, and Parquet, which is unpacked."""
 
 import errno
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
 from batchline.files.base import Options, Piece, Reader, excerpt, printable
@@ -16,6 +18,9 @@ VERSION = 1
 PIECE_BYTES = 16 << 20
 ARROW_STREAM, PARQUET = b"\xff\xff\xff\xff", b"PAR1"
 _END_OF_STREAM = ARROW_STREAM + bytes(4)
+
+_Opened: TypeAlias = tuple[Any, Iterator[tuple[Any, float]]]
+"""A file's schema, and its record batches, each with the share of the file read so far."""
 
 
 class Stored(Reader):
@@ -57,7 +62,7 @@ class Stored(Reader):
                 "Fetch or write it again."
             ) from None
 
-    def _open_arrow(self, path: str) -> tuple[Any, Iterator[tuple[Any, float]]]:
+    def _open_arrow(self, path: str) -> _Opened:
         if path not in self.mapped:
             if not os.path.getsize(path):
                 raise ValueError(f"{path} is empty")
@@ -67,7 +72,10 @@ class Stored(Reader):
         if data[:4].to_pybytes() != ARROW_STREAM:
             file = pa.ipc.open_file(data)
             count = self.detected[path]["record_batches"] = file.num_record_batches
-            return file.schema, ((file.get_batch(i), (i + 1) / count) for i in range(count))
+            return _with_index(
+                (file.schema, ((file.get_batch(i), (i + 1) / count) for i in range(count))),
+                lambda: sum(len(file.get_batch(i)) for i in range(count)),
+            )
         source = pa.BufferReader(data)
         stream = pa.ipc.open_stream(source)
 
@@ -79,13 +87,19 @@ class Stored(Reader):
             if data[end:].to_pybytes() != _END_OF_STREAM:  # pyarrow takes any end for the end
                 raise pa.ArrowInvalid("the stream lacks its end marker")
 
-        return stream.schema, batches()
+        return _with_index(
+            (stream.schema, batches()), lambda: sum(map(len, pa.ipc.open_stream(data)))
+        )
 
-    def _open_parquet(self, path: str) -> tuple[Any, Iterator[tuple[Any, float]]]:
+    def _open_parquet(self, path: str) -> _Opened:
         from pyarrow import parquet
 
         file = parquet.ParquetFile(
-            pa.OSFile(path), pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True
+            pa.OSFile(path),
+            pre_buffer=False,
+            buffer_size=1 << 20,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit="us",  # in ns, Spark's 9999-12-31 would wrap around
         )
         names = [name for name in file.schema_arrow.names if self.options.wants(name)]
         groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
@@ -103,7 +117,7 @@ class Stored(Reader):
             if done != total:
                 raise pa.ArrowInvalid(f"it has {done:,} of its {total:,} rows")
 
-        return file.schema_arrow, batches()
+        return _with_index((file.schema_arrow, batches()), lambda: total)
 
     def _admit(self, path: str, schema: Any) -> None:
         """Check a file's schema, and widen the shared one to hold it."""
@@ -121,16 +135,54 @@ class Stored(Reader):
             self._schema = self._schema or schema
             return
         try:
-            self._schema = pa.unify_schemas([self._schema, schema], promote_options="permissive")
+            self._schema = _unified(self._schema, schema)
         except pa.ArrowException as error:
             raise _other_types(path, error) from None
 
     def _conform(self, path: str, table: Any) -> Any:
         columns = [table[name] for name in self._schema.names]
         try:
+            for number, kind in enumerate(self._schema.types):
+                if columns[number].type != kind:
+                    from batchline.files.casting import as_plain
+
+                    columns[number] = as_plain(columns[number])
             return pa.Table.from_arrays(columns, schema=self._schema)  # casts, and checks
         except pa.ArrowException as error:
             raise _other_types(path, error) from None
+
+
+def _with_index(opened: _Opened, count_rows: Callable[[], int]) -> _Opened:
+    """Adds a named pandas index that counts evenly, since only the metadata holds such a one."""
+    schema, batches = opened
+    try:
+        (index,) = json.loads(schema.metadata[b"pandas"])["index_columns"]
+        name, values = index["name"], range(index["start"], index["stop"], index["step"])
+    except (ValueError, LookupError, TypeError):
+        return opened
+    if not isinstance(name, str) or name in schema.names or len(values) != count_rows():
+        return opened
+
+    def indexed() -> Iterator[tuple[Any, float]]:
+        row = 0
+        for batch, share in batches:
+            part, row = values[row : row + len(batch)], row + len(batch)
+            column = pa.array(np.arange(part.start, part.stop, part.step))
+            yield batch.append_column(name, column), share
+
+    return schema.append(pa.field(name, pa.int64())), indexed()
+
+
+def _unified(*schemas: Any) -> Any:
+    """A schema that holds both. Where their layouts differ, as text's may, the plain one."""
+    from batchline.files.casting import plain_type
+
+    def plain(field: Any) -> Any:
+        same = all(schema.field(field.name).type == field.type for schema in schemas)
+        return field if same else field.with_type(plain_type(field.type))
+
+    plains = [pa.schema(map(plain, schema)) for schema in schemas]
+    return pa.unify_schemas(plains, promote_options="permissive")
 
 
 def _other_types(path: str, error: Exception) -> ValueError:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
@@ -25,7 +26,7 @@ def summarise(tables: Iterator[Any], batch_size: int) -> dict[str, Any]:
     for table in tables:
         table.validate(full=True)
         rows += len(table)
-        first_rows += table.slice(0, FIRST_ROWS - len(first_rows)).to_pylist()
+        first_rows += _rows(table.slice(0, FIRST_ROWS - len(first_rows)))
         for name, column in zip(table.column_names, table.columns, strict=True):
             missing[name] += column.null_count
             if (found := _lengths(column)) is not None:
@@ -39,6 +40,12 @@ def summarise(tables: Iterator[Any], batch_size: int) -> dict[str, Any]:
             column["lengths"] = {"unit": unit, **_describe(lengths[field.name], batch_size)}
         columns.append(column)
     return {"rows": rows, "columns": columns, "first_rows": first_rows}
+
+
+def _rows(table: Any) -> Any:
+    """With times as text, since Python's hold neither nanoseconds nor every year."""
+    columns = [c.cast(pa.string()) if types.is_timestamp(c.type) else c for c in table.columns]
+    return pa.table(columns, table.column_names).to_pylist()
 
 
 def _name(kind: Any) -> str:

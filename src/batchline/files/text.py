@@ -20,6 +20,7 @@ _NOT_TEXT = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it, or use gzip",
     b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
+    b"BZh91AY&SY": "compressed with bzip2. Unpack it, or use gzip",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with git lfs pull",
 }
 
@@ -64,7 +65,14 @@ class TextFile:
                         only_cr = b"\n" not in data and b"\r" in data
                 if only_cr:
                     data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-                if last and (rest or data) and not data.endswith(b"\n"):
+                if last:
+                    data, rest = (rest + data).removesuffix(b"\x1a"), b""  # DOS ends files so
+                    if data.endswith(bytes(16)):
+                        raise ValueError(
+                            f"{self.path}, line {line}: the file ends in zero bytes, as a tar "
+                            "archive or an unfinished copy does. Unpack it, or fetch it again."
+                        )
+                if last and data and not data.endswith(b"\n"):
                     data += b"\n"
                 end = data.rfind(b"\n") + 1
                 self.check_row(len(rest) + (data.find(b"\n") if end else len(data)), line)

@@ -51,7 +51,7 @@ def variable(program: Program, function: FunctionType, name: str) -> Value:
         cell = function.__closure__[function.__code__.co_freevars.index(name)]
         program.guard("{}.cell_contents is {}", cell, cell.cell_contents)
         return wrap(cell.cell_contents)
-    for scope in (function.__globals__, function.__builtins__):
+    for scope in (function.__globals__, getattr(function, "__builtins__")):  # noqa: B009
         if name in scope:
             program.guard("{}[{}] is {}", scope, name, scope[name])
             return wrap(scope[name])

@@ -3,12 +3,14 @@
 import multiprocessing
 import secrets
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Literal, NoReturn
 
 import numpy as np
 
 from batchline.engine.fetch import Flavour
 from batchline.engine.loader import Loader
+from batchline.engine.options import Options
 from batchline.engine.streams import is_stream
 from batchline.errors import whole_number
 from batchline.sources.collate import collate_arrays
@@ -71,21 +73,29 @@ class DataLoader(Loader):
         self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
         self.shuffle, self.sampler, self.batch_sampler = bool(shuffle), sampler, batch_sampler
         self.num_workers = whole_number("num_workers", num_workers, minimum=0)
-        self.collate_fn, self.batch_transform = collate_fn, batch_transform
-        self.timeout, self.worker_init_fn = timeout, worker_init_fn
-        self.multiprocessing_context, self.executor = multiprocessing_context, executor
+        self.collate_fn, self.worker_init_fn = collate_fn, worker_init_fn
+        self.timeout, self.multiprocessing_context = timeout, multiprocessing_context
         self.prefetch_factor, self.persistent_workers = prefetch_factor, persistent_workers
-        self.seed, self.shard = secrets.randbits(52) if self._seed_was_drawn else seed, shard
-        self.on_error, self.max_errors = on_error, max_errors
-        self.return_step, self.shuffle_buffer, self.in_order = return_step, shuffle_buffer, True
-        self._set_up(self.shuffle, sampler, batch_sampler)
+        self.in_order = True
+        options = Options(
+            seed=secrets.randbits(52) if self._seed_was_drawn else seed,
+            shard=shard,
+            batch_transform=batch_transform,
+            executor=executor,
+            on_error=on_error,
+            max_errors=max_errors,
+            return_step=return_step,
+            shuffle_buffer=shuffle_buffer,
+        )
+        self._set_up(options, self.shuffle, sampler, batch_sampler)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         identity = self._identity()
         if self._seed_was_drawn and isinstance(state, Mapping) and state.get("seed") is not None:
             identity["seed"] = state["seed"]
         self._load_state(state, identity)
-        self.seed = int(identity["seed"])
+        self._options = replace(self._options, seed=identity["seed"])
+        vars(self)["seed"] = self._options.seed
 
     def _flavour(self) -> Flavour:
         return _Arrays()

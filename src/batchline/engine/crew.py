@@ -136,9 +136,9 @@ class _Relay(Iterator[Task]):
 
 
 def _named_kind(loader: "Loader") -> str | None:
-    if not isinstance(loader.executor, str):
+    if not isinstance(loader._options.executor, str):
         return "ray"
-    return None if loader.executor == "auto" else loader.executor
+    return None if loader._options.executor == "auto" else loader._options.executor
 
 
 def _choose(loader: "Loader", fetcher: Fetcher) -> str:
@@ -176,4 +176,4 @@ def _start(loader: "Loader", kind: str, job: Job, workers: int, depth: int) -> E
         from batchline.executors.processes import Processes
 
         return Processes(job, workers, depth, loader.multiprocessing_context)
-    return loader.executor._start(job, workers)  # type: ignore[no-any-return]
+    return loader._options.executor._start(job, workers)  # type: ignore[no-any-return]

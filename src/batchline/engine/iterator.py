@@ -27,7 +27,7 @@ class LoaderIterator:
 
     def restart(self, feed: Feed | None, setup_seconds: float) -> None:
         """Become a new iterator, which took `setup_seconds` to prepare."""
-        self._feed, self._return_step = feed, self._loader.return_step
+        self._feed, self._return_step = feed, self._loader._options.return_step
         self._claim: Claim = None  # type: ignore[assignment]
         self._errors: list[Skipped] = []
         self._over = self._closed = False
@@ -84,12 +84,12 @@ class LoaderIterator:
             self._feed = loader._seeded_feed()
         self._next = self._feed.next
         self._claim = loader._progress.claim()
-        loader.errors = self._errors
+        loader._errors = self._errors
 
     def _step(self, task: Task) -> Step:
         keys, _, num_real, number, _ = task
         if keys is None:  # workers that each read a stream cannot know their batch's number
-            number = number if self._loader.seed is not None else self._delivered
+            number = number if self._loader._options.seed is not None else self._delivered
         elif (rows := as_rows(keys)) is not None:
             keys = rows.copy()
         else:
@@ -118,10 +118,10 @@ class LoaderIterator:
         loader, errors = self._loader, self._errors
         errors += skipped
         loader._report.skipped += len(skipped)
-        if len(errors) > loader.max_errors:
+        if len(errors) > loader._options.max_errors:
             raise RuntimeError(
                 f"{len(errors)} samples have failed in this epoch, more than max_errors="
-                f"{loader.max_errors}: {name_samples([error.index for error in errors])}. "
+                f"{loader._options.max_errors}: {name_samples([error.index for error in errors])}. "
                 "loader.errors has each one's exception."
             ) from errors[-1].error
         if "skipped" not in loader._warned:

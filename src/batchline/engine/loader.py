@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import replace
 from itertools import count, islice
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from batchline.engine.feeds import Feed
 from batchline.engine.fetch import Fetcher, Flavour, Place, Skipped, noted
 from batchline.engine.held import held_objects, is_generator, preserved
 from batchline.engine.iterator import LoaderIterator
+from batchline.engine.options import Options
 from batchline.engine.ordering import Ordering
 from batchline.engine.plans import Epoch, Shard, Task
 from batchline.engine.progress import STATE_VERSION, Progress, check_state, refusal
@@ -34,8 +36,9 @@ _USED_UP = (
 class Loader:
     """Epochs, resume and sharding, over whichever executor suits the work.
 
-    A front end stores its options as plain attributes, which are read afresh for each epoch, and
-    then calls `_set_up`.
+    A front end stores torch's options as plain attributes, which are read afresh for each epoch,
+    and hands the added ones to `_set_up`. These become attributes too, but the engine never reads
+    them there: a subclass written for torch may have a `seed` or a `batch_transform` of its own.
     """
 
     dataset: Any
@@ -56,14 +59,17 @@ class Loader:
     max_errors: int
     return_step: bool
     shuffle_buffer: int
-    errors: list[Skipped]
-    """This rank's skipped samples in the latest epoch, each with `index` and `error`."""
 
-    def _set_up(self, shuffle: bool, sampler: Any, batch_sampler: Any) -> None:
+    def _set_up(self, options: Options, shuffle: bool, sampler: Any, batch_sampler: Any) -> None:
+        self._options = options
+        for name, value in vars(options).items():
+            if not hasattr(type(self), name):
+                vars(self).setdefault(name, value)
         self._is_stream = is_stream(self.dataset)
         self._ordering = Ordering(self.dataset, shuffle, sampler, batch_sampler)
-        self._check_options()
-        self._progress, self._report, self.errors = Progress(), Report(), []
+        self._check_options(options)
+        self._progress, self._report = Progress(), Report()
+        self._errors: list[Skipped] = []
         self._shard: Shard | None = None
         self._warned: set[str] = set()
         self._signs: set[Hashable] = set()
@@ -71,43 +77,39 @@ class Loader:
         self._live: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
         # Persistent workers. The name is torch's, since Lightning clears it to stop them.
         self._iterator: Any = None
-        if self.shard is not True:
+        if self._options.shard is not True:
             self._check_source()
 
-    def _check_options(self) -> None:
-        if self.seed is not None:
-            self.seed = whole_number("seed", self.seed, minimum=0)
-            if not self.in_order:
-                raise ValueError(
-                    "seed= fixes the order of batches, so it cannot go with in_order=False"
-                )
-        elif self.shard:
-            raise ValueError("shard= needs seed=, so that all ranks agree on the order")
-        if self.shard and self._ordering.by_rank:
-            raise ValueError("shard= and a DistributedSampler would shard twice: give only one")
-        if self.executor not in ("auto", "threads", "processes") and not hasattr(
-            self.executor, "_start"
-        ):
+    def _check_options(self, options: Options) -> None:
+        if options.seed is not None and not self.in_order:
             raise ValueError(
-                "executor must be 'auto', 'threads', 'processes' or a batchline.RayExecutor, not "
-                f"{self.executor!r}"
+                "seed= fixes the order of batches, so it cannot go with in_order=False"
             )
-        if not isinstance(self.executor, str) and not self.num_workers:
+        if options.shard and self._ordering.by_rank:
+            raise ValueError("shard= and a DistributedSampler would shard twice: give only one")
+        if not isinstance(options.executor, str) and not self.num_workers:
             raise ValueError("a RayExecutor needs num_workers=, the number of actors to start")
-        if self.on_error not in ("raise", "skip"):
-            raise ValueError(f"on_error must be 'raise' or 'skip', not {self.on_error!r}")
-        if self.batch_transform is not None and not callable(self.batch_transform):
-            raise TypeError(f"batch_transform must be a function, not {self.batch_transform!r}")
-        whole_number("max_errors", self.max_errors, minimum=0)
-        if whole_number("shuffle_buffer", self.shuffle_buffer, minimum=0) and not self._is_stream:
+        if options.shuffle_buffer and not self._is_stream:
             raise ValueError(
                 "shuffle_buffer is for streams. This dataset has indices: use shuffle=True"
             )
-        if self._is_stream and self.on_error == "skip":
+        if self._is_stream and options.on_error == "skip":
             raise ValueError(
                 "on_error='skip' needs a dataset with indices: a stream that has raised cannot go "
                 "on. Catch the error inside the stream."
             )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not type(self).__module__.startswith("batchline."):
+            pass  # the attribute is the subclass's own
+        elif name in ("epoch", "errors", "seed"):
+            remedy = "call set_epoch" if name == "epoch" else "make a new loader"
+            raise AttributeError(f"{name} cannot be assigned: {remedy}")
+        elif "_options" in vars(self) and name in vars(self._options):
+            options = replace(self._options, **{name: value})
+            self._check_options(options)
+            self._options = options
+        super().__setattr__(name, value)
 
     # What a front end supplies.
 
@@ -142,9 +144,7 @@ class Loader:
 
     @epoch.setter
     def epoch(self, value: Any) -> None:
-        if type(self).__module__.startswith("batchline."):
-            raise AttributeError("epoch cannot be assigned: call set_epoch")
-        vars(self)["epoch"] = value  # a subclass written for torch may keep a count of its own
+        vars(self)["epoch"] = value  # a subclass's own
 
     def set_epoch(self, epoch: int) -> None:
         """Make `epoch` the next to run. Naming the epoch of a loaded state keeps its position."""
@@ -167,7 +167,7 @@ class Loader:
         """A batch to look at, made in this process. Moves no position and no random generator."""
         if self._is_stream and is_running(self.dataset):
             raise TypeError("cannot peek at an iterator without using up its rows: pass a reader")
-        held = held_objects((self.dataset, self._custom_collate(), self.batch_transform))
+        held = held_objects((self.dataset, self._custom_collate(), self._options.batch_transform))
         with preserved_globals(), preserved(value for _, value in held if is_generator(value)):
             epoch, tasks = self._upcoming_tasks()
             task = REQUEST if tasks is None else next(tasks, None)
@@ -175,6 +175,17 @@ class Loader:
         if result is None or result.ended:
             raise ValueError("there is no batch to peek at: the epoch is empty")
         return result.batch
+
+    @property
+    def errors(self) -> list[Skipped]:
+        """This rank's skipped samples in the latest epoch, each with `index` and `error`."""
+        if "errors" in vars(self):
+            return vars(self)["errors"]  # type: ignore[no-any-return]
+        return self._errors
+
+    @errors.setter
+    def errors(self, value: Any) -> None:
+        vars(self)["errors"] = value  # a subclass's own
 
     def report(self) -> Report:
         """The path taken and why, time spent waiting, padding, and advice. Print it."""
@@ -245,14 +256,16 @@ class Loader:
     def _identity(self) -> dict[str, Any]:
         """What a state must agree with."""
         if self._is_stream:
-            order = f"a stream with shuffle_buffer={self.shuffle_buffer}"
-            return {"seed": self.seed, "length": None, "order": order}
+            order = f"a stream with shuffle_buffer={self._options.shuffle_buffer}"
+            return {"seed": self._options.seed, "length": None, "order": order}
         length = len(self.dataset) if hasattr(self.dataset, "__len__") else None
-        return {"seed": self.seed, "length": length, "order": self._ordering.describe()}
+        return {"seed": self._options.seed, "length": length, "order": self._ordering.describe()}
 
     def _order_is_checked(self) -> bool:
         """Whether states carry a digest of the order. One that differs by rank cannot be."""
-        return self.seed is not None and self._ordering.foreign and not self._ordering.by_rank
+        return (
+            self._options.seed is not None and self._ordering.foreign and not self._ordering.by_rank
+        )
 
     # Starting an epoch.
 
@@ -269,15 +282,19 @@ class Loader:
         return self._delivering(crew.feed(self, epoch, tasks))
 
     def _seeded_tasks(self, number: int, cursor: int) -> tuple[Epoch, Iterator[Task] | None]:
-        assert self.seed is not None
-        shard, key = self._my_shard(), derive_key(self.seed, number, *self._ordering.ranks)
+        assert self._options.seed is not None
+        shard, key = self._my_shard(), derive_key(self._options.seed, number, *self._ordering.ranks)
         if self._is_stream:
             return self._epoch(key, number=number, cursor=cursor, shard=shard), None
         spares = (
-            self._spares(self._ordering.keys(self.seed, number)) if self.on_error == "skip" else ()
+            self._spares(self._ordering.keys(self._options.seed, number))
+            if self._options.on_error == "skip"
+            else ()
         )
         size = self.batch_size or 1
-        tasks = self._ordering.tasks(self.seed, number, cursor, size, shard, self.drop_last)
+        tasks = self._ordering.tasks(
+            self._options.seed, number, cursor, size, shard, self.drop_last
+        )
         return self._epoch(key, spares=spares, shard=shard), tasks
 
     def _upcoming_tasks(self) -> tuple[Epoch, Iterator[Task] | None]:
@@ -288,7 +305,7 @@ class Loader:
 
     def _spares(self, keys: Iterator[Any]) -> list[Any]:
         """Enough of an epoch's first keys that one must load, if the error budget holds."""
-        return list(islice(keys, min(self.max_errors + 1, MAX_SPARES)))
+        return list(islice(keys, min(self._options.max_errors + 1, MAX_SPARES)))
 
     def _crew(self, base_seed: Callable[[], int]) -> Crew:
         """New workers, or the persistent ones, whose previous epoch then ends."""
@@ -307,24 +324,24 @@ class Loader:
             self._flavour(),
             self.dataset,
             self._custom_collate(),
-            self.batch_transform,
+            self._options.batch_transform,
             batched,
         )
         if not self._is_stream:
-            kind = SkippingFetcher if self.on_error == "skip" else Fetcher
-            return kind(*common, seeded=self.seed is not None)
+            kind = SkippingFetcher if self._options.on_error == "skip" else Fetcher
+            return kind(*common, seeded=self._options.seed is not None)
         return StreamFetcher(
             *common,
-            seeded=self.seed is not None,
+            seeded=self._options.seed is not None,
             size=self.batch_size or 1,
             drop_last=self.drop_last,
-            shuffle_buffer=self.shuffle_buffer,
+            shuffle_buffer=self._options.shuffle_buffer,
             whole=self._reads_whole_stream(),
         )
 
     def _my_shard(self) -> Shard:
-        if self.shard is not True:
-            return resolve_shard(self.shard)
+        if self._options.shard is not True:
+            return resolve_shard(self._options.shard)
         self._shard = self._shard or resolve_shard(True)
         return self._shard
 
@@ -334,7 +351,7 @@ class Loader:
             self.dataset,
             rows_per_step=self.batch_size and self.batch_size * world_size,
             sequential=self._ordering.sequential and self.in_order,
-            skipping=self.on_error == "skip",
+            skipping=self._options.on_error == "skip",
         )
         if self._stream_had_rows and is_running(self.dataset):
             raise RuntimeError(_USED_UP)
@@ -346,7 +363,7 @@ class Loader:
         work = Work.USER if fetcher is None else fetcher.work
         report.reason = declined
         report.path = "one sample at a time" if declined else _PATHS[work]
-        report._pure = work is Work.GATHER and self.batch_transform is None
+        report._pure = work is Work.GATHER and self._options.batch_transform is None
         report._bucketed = self._ordering.whole_batches
         report._cores = (
             len(os.sched_getaffinity(0))

@@ -4,6 +4,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain, tee
 from time import perf_counter
 from typing import Any, Literal, TypeVar
@@ -15,6 +16,7 @@ from batchline.engine.crew import Crew
 from batchline.engine.feeds import Feed
 from batchline.engine.fetch import Flavour
 from batchline.engine.loader import Loader
+from batchline.engine.options import Options
 from batchline.engine.plans import Epoch, Shard, Task, key_list
 from batchline.engine.streams import Reader, is_stream
 from batchline.errors import warn
@@ -32,6 +34,17 @@ from batchline.torch.relay import (
 )
 
 T_co = TypeVar("T_co", covariant=True)
+
+
+@dataclass(kw_only=True)
+class _TorchOptions(Options):
+    vectorize: bool
+    device: torch.device | str | int | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.device is not None:
+            torch.device(self.device)  # refuses a misspelt one now
 
 
 class DataLoader(Loader, stock.DataLoader[T_co]):
@@ -60,6 +73,10 @@ class DataLoader(Loader, stock.DataLoader[T_co]):
         >>> list(DataLoader(torch.arange(5), batch_size=2))
         [tensor([0, 1]), tensor([2, 3]), tensor([4])]
     """
+
+    vectorize: bool
+    device: torch.device | str | int | None
+    _options: _TorchOptions
 
     def __init__(
         self,
@@ -133,26 +150,32 @@ class DataLoader(Loader, stock.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        self.seed, self.shard, self.executor = seed, shard, executor
-        self.batch_transform, self.return_step = batch_transform, return_step
-        self.on_error, self.max_errors = on_error, max_errors
-        self.shuffle_buffer, self.vectorize, self.device = shuffle_buffer, vectorize, device
         if seed is not None and generator is not None:
             raise ValueError("seed= and generator= would both decide the order: give only one")
-        if device is not None:
-            torch.device(device)  # refuses a misspelt one now
-        self._set_up(
-            bool(shuffle), None if _is_in_order(sampler, dataset) else sampler, batch_sampler
+        options = _TorchOptions(
+            seed=seed,
+            shard=shard,
+            batch_transform=batch_transform,
+            executor=executor,
+            on_error=on_error,
+            max_errors=max_errors,
+            return_step=return_step,
+            shuffle_buffer=shuffle_buffer,
+            vectorize=vectorize,
+            device=device,
         )
+        if _is_in_order(sampler, dataset):
+            sampler = None
+        self._set_up(options, bool(shuffle), sampler, batch_sampler)
         if drops_a_step:
             vars(self)["drop_last"] = True  # torch freezes these attributes
         if rebuild:  # the loader that the user holds goes on telling where the run stands
             self._progress, self._report = rebuild.relay.progress, rebuild.relay.report
-        if self.seed is not None:
+        if self._options.seed is not None:
             install_relay(self)
 
     def __len__(self) -> int:
-        return stock.DataLoader.__len__(self) if self.seed is None else super().__len__()
+        return stock.DataLoader.__len__(self) if self._options.seed is None else super().__len__()
 
     def __iter__(self) -> Any:
         if isinstance(self.dataset, stock.IterDataPipe) and self._is_plain():
@@ -161,7 +184,7 @@ class DataLoader(Loader, stock.DataLoader[T_co]):
             raise AssertionError("timeout needs workers to wait for: set num_workers, or timeout=0")
         if self.num_workers and self.prefetch_factor is not None and self.prefetch_factor <= 0:
             raise AssertionError("prefetch_factor must be at least 1")
-        if self.seed is not None:
+        if self._options.seed is not None:
             return self.sampler.watching(super().__iter__())  # type: ignore[attr-defined]
         started = perf_counter()
         crew, feed = self._unseeded_feed()
@@ -203,14 +226,14 @@ class DataLoader(Loader, stock.DataLoader[T_co]):
     def _unseeded_epoch(
         self, key: int, tasks: Iterator[Task] | None
     ) -> tuple[Epoch, Iterator[Task] | None]:
-        if tasks is None or self.on_error != "skip":
+        if tasks is None or self._options.on_error != "skip":
             return self._epoch(key), tasks
         tasks, head = tee(tasks)
         spares = self._spares(chain.from_iterable(key_list(task[0]) for task in head))
         return self._epoch(key, spares=spares), tasks
 
     def _upcoming_tasks(self) -> tuple[Epoch, Iterator[Task] | None]:
-        if self.seed is not None:
+        if self._options.seed is not None:
             return super()._upcoming_tasks()
         try:  # a copy, since a sampler may have a generator, or count its passes
             sampler, generator = copy.deepcopy(
@@ -229,7 +252,7 @@ class DataLoader(Loader, stock.DataLoader[T_co]):
         Without `seed=`, this is passed on to a sampler or dataset that has a `set_epoch`.
         """
         super().set_epoch(epoch)
-        if self.seed is None:
+        if self._options.seed is None:
             inner = getattr(self.batch_sampler, "sampler", None)
             for part in (
                 self.batch_sampler,
@@ -241,7 +264,11 @@ class DataLoader(Loader, stock.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        if self.seed is None and state["cursor"] and (self._ordering.foreign or self._is_stream):
+        if (
+            self._options.seed is None
+            and state["cursor"]
+            and (self._ordering.foreign or self._is_stream)
+        ):
             # Only its length tells that a foreign sampler or a stream has given its last batch.
             with suppress(NotImplementedError, TypeError), preserved_globals():
                 if (self._streamed if self._is_stream else state["cursor"]) == len(self):
@@ -251,12 +278,12 @@ class DataLoader(Loader, stock.DataLoader[T_co]):
     state_dict.__doc__ = Loader.state_dict.__doc__
 
     def _load_state(self, state: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
-        if self.seed is None and isinstance(state, Mapping):
+        if self._options.seed is None and isinstance(state, Mapping):
             # Only the epoch's number is restored, and that suits any data. Lightning loads states
             # unasked, also into a run that goes on with another dataset or on more devices.
             identity = {**state, "seed": None}
         super()._load_state(state, identity)
-        if self.seed is not None:
+        if self._options.seed is not None:
             self.sampler.note_load()  # type: ignore[attr-defined]
 
     def _my_shard(self) -> Shard:
@@ -271,15 +298,15 @@ class DataLoader(Loader, stock.DataLoader[T_co]):
     def _is_plain(self) -> bool:
         """Whether none of the added options asks for anything."""
         added = (
-            self.batch_transform,
-            self.return_step,
-            self.shuffle_buffer,
-            self.executor != "auto",
+            self._options.batch_transform,
+            self._options.return_step,
+            self._options.shuffle_buffer,
+            self._options.executor != "auto",
         )
-        return self.seed is None and self.device is None and not any(added)
+        return self._options.seed is None and self._options.device is None and not any(added)
 
     def _flavour(self) -> Flavour:
-        return Tensors(self.vectorize)
+        return Tensors(self._options.vectorize)
 
     def _custom_collate(self) -> Callable[[Any], Any] | None:
         batched = self.batch_sampler is not None
@@ -287,15 +314,16 @@ class DataLoader(Loader, stock.DataLoader[T_co]):
         return None if any(self.collate_fn is default for default in defaults) else self.collate_fn
 
     def _reads_whole_stream(self) -> bool:
-        as_in_torch = self.seed is None and not isinstance(
+        as_in_torch = self._options.seed is None and not isinstance(
             self.dataset, _Stream | stock.IterDataPipe
         )
         return not (
-            as_in_torch and (self.executor in ("auto", "processes") or not self.num_workers)
+            as_in_torch
+            and (self._options.executor in ("auto", "processes") or not self.num_workers)
         )
 
     def _delivering(self, feed: Feed) -> Feed:
-        return delivering(feed, self.device, self.pin_memory, self.pin_memory_device)
+        return delivering(feed, self._options.device, self.pin_memory, self.pin_memory_device)
 
     def _note_stream(self, task: Task, ended: bool) -> None:
         super()._note_stream(task, ended)

@@ -38,7 +38,6 @@ class Record:
 
 class RealCuda:
     holds = staticmethod(lambda tensor: tensor.is_cuda)
-    using = staticmethod(torch.cuda.stream)
 
     def read(self, tensor):
         assert tensor.is_cuda
@@ -198,6 +197,13 @@ def test_an_epoch_may_begin_in_inference_mode_and_go_on_outside_it(gpu):
     with torch.inference_mode():
         batches = [next(iterator) for _ in range(3)]
     assert_same(back(gpu, [*batches, *iterator]), list(torch.arange(12).split(2)))
+
+
+def test_a_batch_sent_ahead_in_inference_mode_can_be_trained_on(gpu):
+    iterator = iter(DataLoader(torch.ones(4), 2, seed=0, device="cuda"))
+    with torch.inference_mode():
+        next(iterator)
+    assert not next(iterator).is_inference()
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])

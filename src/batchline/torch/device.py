@@ -152,7 +152,8 @@ class _Copier:
             dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor)  # as `to` does
             places.append(_Place(tensor.dtype, tensor.shape, dense.stride(), size))
             size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        with torch.cuda.stream(self._stream):
+        # The mode of this call is not the one that the buffer, or a batch sent ahead, is used in.
+        with torch.inference_mode(False), torch.cuda.stream(self._stream):
             buffer = self._free_buffer(size)
             for tensor, place in zip(tensors, places, strict=True):
                 place.within(buffer).copy_(tensor)
@@ -172,8 +173,7 @@ class _Copier:
             if len(buffer) >= size:
                 return buffer
         capacity = 1 << (size - 1).bit_length()  # torch's allocator rounds up to this anyway
-        with torch.inference_mode(False):  # or it could be written to only in that mode
-            return torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def release(self) -> None:
         """Give the buffers back to torch, which lends none out while a transfer is reading it."""

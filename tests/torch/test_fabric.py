@@ -1,5 +1,7 @@
 """Lightning Fabric, on one process and two."""
 
+import warnings
+
 import lightning
 import pytest
 import torch
@@ -58,6 +60,29 @@ def test_save_and_load_resume_at_every_step(place, order):
         wrapper = fabric.setup_dataloaders(loader)
         fabric.load(place.folder / f"{step}.ckpt", {"loader": wrapper})
         assert epochs_of(wrapper, 3 - loader.epoch) == unbroken[step:], step
+
+
+@ranks.one_and_several()
+def test_a_wrapper_that_has_run_goes_back_to_a_checkpoint(place):
+    """Fabric's count of epochs is then ahead of the state's."""
+    fabric, loader = fabric_for(place), seeded("shuffled")
+    wrapper = fabric.setup_dataloaders(loader)
+    batches = iter(wrapper)
+    first = next(batches).tolist()
+    fabric.save(place.folder / "1.ckpt", {"loader": wrapper})
+    rest = epochs_of(batches, 1) + epochs_of(wrapper, 1)
+    fabric.load(place.folder / "1.ckpt", {"loader": wrapper})
+    assert epochs_of(wrapper, 2) == rest
+    loader.set_epoch(0)
+    assert epochs_of(wrapper, 2) == [first, *rest]
+
+
+@ranks.several()
+def test_the_loader_given_to_fabric_does_not_claim_to_be_unsharded(place):
+    loader = seeded("shuffled")
+    fabric_for(place).setup_dataloaders(loader)
+    with warnings.catch_warnings(action="error"):
+        loader.sampler.set_epoch(1)
 
 
 @ranks.one_and_several("before", "after")

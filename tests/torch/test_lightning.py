@@ -276,8 +276,73 @@ def test_resuming_from_an_epochs_end_sees_what_an_unbroken_run_sees(place, kind)
         assert run(checkpoint=path, max_steps=3 * steps)[0] == unbroken[step:]
 
 
+class BetweenEpochs(lightning.Callback):
+    """Saves after the first epoch, in each hook that comes before the second's first batch."""
+
+    def __init__(self, folder):
+        self.folder, self.ends = folder, []
+
+    def on_train_epoch_start(self, trainer, _):
+        if trainer.current_epoch == 1:
+            trainer.save_checkpoint(self.folder / "start.ckpt")
+
+    def on_train_epoch_end(self, trainer, _):
+        self.ends.append((trainer.current_epoch, trainer.global_step))
+        if trainer.current_epoch == 0:
+            trainer.save_checkpoint(self.folder / "end.ckpt")
+
+    def on_train_end(self, trainer, _):
+        if trainer.current_epoch == 1:
+            trainer.save_checkpoint(self.folder / "after_fit.ckpt")
+
+
+@pytest.mark.parametrize("kind", ["one", "reloaded", "two"])
+def test_a_run_resumed_between_epochs_has_the_epochs_of_an_unbroken_one(tmp_path, kind):
+    def make():
+        loaders = [DataLoader(range(size), 2, True, seed=size) for size in (4, 6)]
+        return loaders if kind == "two" else loaders[1]
+
+    def run(name=None, **limits):
+        noting = BetweenEpochs(tmp_path / "resumed" if name else tmp_path)
+        options = {"callbacks": [noting], "reload_dataloaders_every_n_epochs": kind == "reloaded"}
+        seen, _ = fit(ALONE, make, True, name and tmp_path / f"{name}.ckpt", **options | limits)
+        return seen, noting.ends
+
+    run(max_epochs=1)
+    unbroken, ends = run(max_epochs=3)
+    for name in ("end", "after_fit", "start"):
+        assert_same(run(name, max_epochs=3, max_steps=9), (unbroken[3:], ends[1:]), name)
+
+
+def test_a_resume_that_lightning_will_cut_short_says_so(tmp_path):
+    place, path = Place(0, 1, tmp_path), tmp_path / "step=3.ckpt"
+    make = partial(DataLoader, range(22), seed=0)
+    fit(place, partial(make, 4), max_steps=3, callbacks=[checkpoints(place, every_n_train_steps=3)])
+    with pytest.warns(UserWarning, match="has 2 steps left, but Lightning will end it after 1"):
+        assert fit(place, partial(make, 6), checkpoint=path, max_epochs=1)[0] == [[*range(12, 18)]]
+    for size in (2, 4):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            seen, _ = fit(place, partial(make, size), checkpoint=path, max_epochs=1)
+        assert [row for batch in seen for row in batch] == list(range(12, 22))
+        assert not any("steps left" in str(warning.message) for warning in caught)
+
+
+@ranks.one_and_several()
+def test_a_subclass_that_hides_the_seed_from_a_rebuild_says_so(place):
+    class Hiding(DataLoader):
+        def __init__(self, dataset, **options):
+            super().__init__(dataset, **options)
+
+    make = partial(Hiding, range(4), batch_size=2, seed=0)
+    with pytest.warns(UserWarning, match="has been built again without seed="):
+        predict(place, make) if place.world_size == 1 else fit(place, make, max_epochs=1)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert predict(place, make, hook=True)[2].seed == 0
+    assert not our_warnings(caught)
+
+
 def test_resuming_a_resumed_run(tmp_path):
-    """After the first resume, Lightning's epoch numbers are one too high."""
+    """After a stop in mid-epoch, Lightning's epoch numbers are one too high."""
     place, make = Place(0, 1, tmp_path), partial(seeded, "shuffled")
     seen, _ = fit(place, make, max_steps=6, callbacks=[checkpoints(place)])
     for step, stop in ((6, 8), (8, 12), (12, 20)):

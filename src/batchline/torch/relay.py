@@ -5,8 +5,10 @@ with it, they wrap that sampler and build the loader again. Nothing here imports
 """
 
 import copy
+import sys
 import traceback
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from torch import distributed
 from torch.utils.data import BatchSampler, DistributedSampler, Sampler, SequentialSampler
 
 from batchline.engine.iterator import LoaderIterator
+from batchline.engine.loader import Loader
 from batchline.engine.ordering import Ordering
 from batchline.engine.plans import Shard, key_list
 from batchline.engine.progress import Progress
@@ -25,7 +28,7 @@ from batchline.errors import warn
 @dataclass
 class _Resume:
     by_lightning: bool = False
-    repeats_epoch: bool = False
+    steps_taken: int = 0  # in the resumed epoch, by Lightning's count
 
 
 class Relay(Sampler[Any]):
@@ -46,8 +49,12 @@ class Relay(Sampler[Any]):
             self._rows = Ordering(ordering.dataset, False, inner, None)
 
     def set_epoch(self, epoch: int) -> None:
-        """Only moves forward, since some trainers count from 0 again after a resume."""
-        if not self._resume.by_lightning:
+        """Only moves forward, since some trainers count from 0 again after a resume.
+
+        Fabric's number is ignored: it counts its own passes, whatever state has been loaded. So is
+        Lightning's after a resume, as it counts an epoch that was stopped midway twice.
+        """
+        if not (self._resume.by_lightning or _calling("_FabricDataLoader.__iter__")):
             self.progress.move_forward(epoch)
         if self.alike_on_all_ranks and (ranks := _world_size()) > 1:
             self.alike_on_all_ranks = False
@@ -57,26 +64,25 @@ class Relay(Sampler[Any]):
             )
 
     def note_load(self) -> None:
-        """If Lightning has just restored the position, allow for the way in which it goes on.
-
-        From an epoch's end, with `max_steps`, it enters that epoch again for one batch, and its
-        epoch numbers are one too high ever after. No call tells of this, but its loop does.
-        """
-        self._resume.by_lightning = self._resume.repeats_epoch = False
-        for frame, _ in traceback.walk_stack(None):
-            if frame.f_code.co_name == "_load_combined_loader_states":
-                loop, (epoch, cursor) = frame.f_locals["self"], self.progress.upcoming
-                self._resume.by_lightning = True
-                if loop.epoch_loop.batch_progress.is_last_batch:
-                    epochs = loop.epoch_progress.total
-                    self._resume.repeats_epoch = epochs.completed < epochs.processed
-                    if cursor:  # cut short by limit_train_batches
-                        self.progress.set_epoch(epoch + 1)
+        """If Lightning has just restored the position, see that it goes on from there."""
+        loop = _calling("_FitLoop._load_combined_loader_states")
+        self._resume.by_lightning, self._resume.steps_taken = loop is not None, 0
+        if loop is None:
+            return
+        batches, (epoch, cursor) = loop.epoch_loop.batch_progress, self.progress.upcoming
+        if batches.is_last_batch:
+            _leave_finished_epoch(loop)
+            if cursor:  # cut short by limit_train_batches, or by another loader's end
+                self.progress.set_epoch(epoch + 1)
+        elif cursor and len(loop._combined_loader.flattened) == 1:
+            self._resume.steps_taken = batches.current.ready
 
     def watching(self, iterator: LoaderIterator) -> LoaderIterator:
-        """`iterator`, emptied if it is for an epoch that Lightning has already finished."""
-        if self._resume.repeats_epoch:
-            self._resume.repeats_epoch, iterator._over = False, True
+        """`iterator`, after a warning if Lightning will stop reading it before its end."""
+        taken, self._resume.steps_taken = self._resume.steps_taken, 0
+        if taken:
+            with suppress(NotImplementedError, TypeError):  # with no length, it reads to the end
+                _check_steps_left(iterator._loader, taken)
         return iterator
 
     def __len__(self) -> int:
@@ -84,6 +90,37 @@ class Relay(Sampler[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         yield from self._rows.keys(self.seed, self.progress.epoch)
+
+
+def _calling(method: str) -> Any:
+    """The object whose method of this qualified name has led to the current call, if any."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((f.f_locals["self"] for f in frames if f.f_code.co_qualname == method), None)
+
+
+def _leave_finished_epoch(loop: Any) -> None:
+    """Have Lightning start the next epoch, if its checkpoint was saved between two.
+
+    It does so by itself only from an epoch's end, and without `max_steps`. Otherwise it takes its
+    old count of batches into the next epoch, and ends that after one batch.
+    """
+    epochs = loop.epoch_progress.total
+    if epochs.processed == epochs.started:
+        loop.epoch_loop.restarting = False
+        if epochs.ready == epochs.started:  # not from within on_train_epoch_start
+            loop._restarting = False  # the property would overrule this
+
+
+def _check_steps_left(loader: Loader, taken: int) -> None:
+    total = len(loader.dataset if loader._is_stream else loader._ordering)
+    epoch, cursor = loader._progress.upcoming
+    left = loader._my_shard().steps(total - cursor, loader.batch_size or 1, loader.drop_last)
+    if left > (allowed := max(len(loader) - taken, 1)):
+        warn(
+            f"Epoch {epoch} has {left} steps left, but Lightning will end it after {allowed}, "
+            "since it goes by the saved run's count of steps. Resume with the same batch size and "
+            "number of devices, or from an epoch's end."
+        )
 
 
 class _Unused(Relay, SequentialSampler):
@@ -103,9 +140,9 @@ def install_relay(loader: Any) -> None:
     ordering, batches = loader._ordering, loader.batch_sampler
     plain_batches = type(ordering.sampler) is BatchSampler and ordering.whole_batches
     kind = _Unused if ordering.whole_batches and not plain_batches else Relay
-    if loader.shard or ordering.by_rank:
+    if loader._options.shard or ordering.by_rank:
         kind = _Sharded
-    relay = kind(ordering, loader._progress, loader._report, loader.seed)
+    relay = kind(ordering, loader._progress, loader._report, loader._options.seed)
     # Through `vars`, since torch freezes these attributes and Lightning replays assignments.
     shown = vars(loader)
     shown["sampler"] = relay
@@ -134,15 +171,27 @@ class Rebuild(NamedTuple):
 
 def recognise(dataset: Any, seed: int | None, sampler: Any, batch_sampler: Any) -> Rebuild | None:
     """The rebuild that these arguments are part of, if they are."""
-    shard = None
-    if type(batch_sampler) is _Batches:
-        sampler = batch_sampler.sampler
-    if type(sampler).__name__ == "DistributedSamplerWrapper":
+    shard, predicting = None, is_recorder(batch_sampler)
+    if predicting or type(batch_sampler) is _Batches:
+        sampler = getattr(batch_sampler, "sampler", None)
+    if type(sampler).__name__.endswith("DistributedSamplerWrapper"):
         shard = sampler.rank, sampler.num_replicas
+        # The wrapper that predicts has no filler, so it is left to do the sharding.
+        predicting |= type(sampler).__name__.startswith("Unrepeated")
         sampler = getattr(sampler.dataset, "_sampler", None)
-    if isinstance(sampler, Relay) and sampler.data_source is dataset and sampler.seed == seed:
-        return Rebuild(sampler, shard)
-    return None
+    if not (isinstance(sampler, Relay) and sampler.data_source is dataset):
+        return None
+    if seed is None and (shard or predicting):
+        warn(
+            "This loader has been built again without seed=, and perhaps without batchline's "
+            "other options: Lightning does not find them behind a subclass's **kwargs. Name them "
+            "in its __init__, or build the loader inside a *_dataloader hook."
+        )
+    if predicting or sampler.seed != seed:
+        return None
+    if shard:
+        sampler.alike_on_all_ranks = False
+    return Rebuild(sampler, shard)
 
 
 def is_recorder(batch_sampler: object) -> bool:

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import warnings
 from functools import partial
 
 import numpy as np
@@ -85,15 +86,19 @@ def test_save_state_and_load_state_resume_at_every_step(place, kind):
         assert epochs_of(loader, 2 - loader.epoch) == unbroken[step:], step
 
 
-@ranks.one_and_several("rows", "resumed", "buckets")
+@pytest.mark.filterwarnings("ignore:A stream cannot seek")
+@ranks.one_and_several("rows", "resumed", "buckets", "stream", "resumed_stream")
 def test_gather_for_metrics_gives_each_row_once(place, kind):
     for size in range(12, 25):
         accelerator, options, done = new_accelerator(), {"batch_size": 4, "shuffle": True}, []
         if kind == "buckets":
             options = {"batch_sampler": bl.BucketSampler(np.arange(size) % 5 + 1, max_tokens=12)}
-        loader = prepare(accelerator, DataLoader(range(size), seed=0, **options))
-        if kind == "resumed":  # from one process, with another batch size
-            earlier = DataLoader(range(size), 5, True, seed=0)
+        dataset = range(size)
+        if "stream" in kind:
+            dataset, options = partial(range, size), {"batch_size": 4}
+        loader = prepare(accelerator, DataLoader(dataset, seed=0, **options))
+        if "resumed" in kind:  # from one process, with another batch size
+            earlier = DataLoader(dataset, seed=0, **options | {"batch_size": 5})
             done = next(iter(earlier)).tolist()
             loader.load_state_dict(earlier.state_dict())
         for batch in loader:
@@ -181,6 +186,23 @@ def test_lanes_are_not_dealt_out_by_accelerate(place):
     loader = DataLoader(bl.Lanes(np.arange(80), lanes=4, length=3), 4)
     with pytest.raises(ValueError, match="Lanes must be read in order"):
         list(prepare(new_accelerator(), loader))
+
+
+@ranks.several()
+def test_a_prepared_loader_does_not_claim_to_be_unsharded(place):
+    loader = prepare(new_accelerator(), seeded("shuffled"))
+    with warnings.catch_warnings(action="error"):
+        loader.sampler.set_epoch(1)
+    assert loader.epoch == 1
+
+
+@ranks.one_and_several()
+def test_a_subclasss_own_attributes_are_not_taken_for_options(place):
+    class Own(DataLoader):
+        seed, shard, return_step = None, 2, True
+
+    loader = prepare(new_accelerator(), Own(Noisy(ROWS), 2, True, seed=7))
+    assert epochs_of(loader, 1) == epochs_of(seeded("shuffled", shard=place.shard), 1)
 
 
 @ranks.several()

@@ -48,7 +48,7 @@ class Augmented(torch.utils.data.Dataset):
 
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
-        return (Augmented()[row % ROWS] for row in range(100))
+        return (Augmented()[row] for row in range(10))
 
 
 class Counted(bl.Source):
@@ -118,7 +118,7 @@ def setup_of(kind):
     return {
         "augmented": (Augmented(), {}, {}),
         "accumulated": (Augmented(), {"gradient_accumulation_steps": 2}, {}),
-        "stream": (Stream(), {"max_steps": 6}, {}),
+        "stream": (Stream(), {"max_steps": 6}, {}),  # which takes it through several epochs
         "by_length": (Augmented(), {"train_sampling_strategy": "group_by_length"}, {}),
         "rebalanced": (Augmented(), {"train_sampling_strategy": "batch_rebalance"}, {}),
         "buckets": (
@@ -146,6 +146,44 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(place, kind):
         resumed = train(step)
         assert resumed.seen and resumed.seen == unbroken.seen[-len(resumed.seen) :], step
         assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
+
+
+def test_a_resume_with_another_batch_size_says_that_it_is_not_exact(alone):
+    trainer_for(alone, TABLE, {"save_strategy": "steps", "save_steps": 2, "max_steps": 2}).train()
+    trainer = trainer_for(alone, TABLE, {"gradient_accumulation_steps": 2, "max_steps": 3})
+    with pytest.warns(UserWarning, match="saved with 4 rows to an update, but this run has 8"):
+        trainer.train(str(alone.folder / "checkpoint-2"))
+
+
+def test_a_stock_trainers_checkpoint_can_be_resumed(alone):
+    saving = {"save_strategy": "steps", "save_steps": 1, "max_steps": 1}
+    trainer_for(alone, Augmented(), saving, kind=transformers.Trainer).train()
+    trainer = trainer_for(alone, Augmented(), {"num_train_epochs": 1})
+    trainer.train(str(alone.folder / "checkpoint-1"))
+    assert len(trainer.seen) == 5
+
+
+@ranks.one_and_several("seed", "on_error")
+def test_evaluation_refuses_options_that_would_spoil_gathering(place, name):
+    options = {name: {"seed": 0, "on_error": "skip"}[name]}
+    trainer = trainer_for(place, None, eval_loader_options=options)
+    if place.world_size == 1:
+        assert trainer.predict(TABLE).label_ids.tolist() == TABLE["label"].tolist()
+        return
+    with pytest.raises(ValueError, match=f"eval_loader_options cannot have {name}="):
+        trainer.predict(TABLE)
+
+
+@pytest.mark.parametrize("encoder", [bl.Ragged([[1], [2, 3]]), np.ones((2, 5), np.int64)])
+def test_each_mask_comes_from_its_own_column(alone, encoder):
+    columns = {"decoder_input_ids": [[1, 2, 3], [4]], "candidates": [[1], [1, 2, 3, 4]]}
+    table = bl.Table({name: bl.Ragged(rows) for name, rows in columns.items()})
+    table = table.with_columns({"input_ids": encoder})
+    (batch,) = trainer_for(alone, None, {"remove_unused_columns": False}).get_test_dataloader(table)
+    expected = {"decoder_attention_mask": [[1, 1, 1], [1, 0, 0]]}
+    if isinstance(encoder, bl.Ragged):
+        expected["attention_mask"] = [[1, 0], [1, 1]]
+    assert {name: batch[name].tolist() for name in batch if "mask" in name} == expected
 
 
 def test_a_resume_seeks_and_each_batch_is_one_gather(alone):

@@ -1,7 +1,8 @@
 """A loader under Hugging Face Accelerate, whose own `prepare` would swap it for a stock one."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -10,10 +11,12 @@ from accelerate.data_loader import DataLoaderShard, prepare_data_loader
 from accelerate.utils import send_to_device
 from torch.utils import data as stock
 
+from batchline.engine.feeds import Feed
+from batchline.engine.fetch import Noted
 from batchline.engine.iterator import LoaderIterator
 from batchline.engine.loader import Loader
 from batchline.engine.ordering import Ordering, is_planned
-from batchline.engine.plans import Shard, key_list
+from batchline.engine.plans import Shard, Task, key_list
 from batchline.errors import warn
 from batchline.torch.loader import DataLoader, _Stream
 
@@ -46,7 +49,7 @@ def prepare(accelerator: Accelerator, loader: DataLoader[Any]) -> Any:
     place = _data_parallel_place(accelerator)
     if loader._ordering.by_rank:
         prepared = _Prepared(accelerator, loader)
-    elif loader.seed is not None:
+    elif loader._options.seed is not None:
         prepared = _Prepared(accelerator, _sharded(loader, place, accelerator.split_batches))
     elif loader.batch_sampler is None or is_planned(loader.batch_sampler):
         if place.world_size > 1:
@@ -77,16 +80,17 @@ def _data_parallel_place(accelerator: Accelerator) -> Shard:
 def _sharded(loader: DataLoader[Any], place: Shard, split_batches: bool) -> DataLoader[Any]:
     """A copy of a seeded loader that takes this rank's share, and has the original's position."""
     sharded = copy.copy(loader)
-    if not isinstance(loader.shard, bool):
+    if not isinstance(loader._options.shard, bool):
         place = loader._my_shard()
-    elif split_batches and not loader.shard and place.world_size > 1:
+    elif split_batches and not loader._options.shard and place.world_size > 1:
         if loader.batch_size is None or loader.batch_size % place.world_size:
             raise ValueError(
                 f"split_batches=True needs a batch_size that {place.world_size} processes can "
                 f"share equally, not {loader.batch_size}"
             )
         vars(sharded)["batch_size"] = loader.batch_size // place.world_size
-    sharded.shard, sharded._shard = True, _FillerLast(*place)
+    sharded._options, sharded._shard = replace(loader._options, shard=True), _FillerLast(*place)
+    vars(sharded.sampler)["alike_on_all_ranks"] = False
     return sharded
 
 
@@ -128,19 +132,32 @@ class _Prepared(DataLoaderShard):  # type: ignore[misc]
         device = accelerator.device if accelerator.device_placement else None
         super().__init__([], device, _non_blocking=accelerator.non_blocking, batch_size=1)
         self.base_dataloader, self.use_stateful_dataloader = loader, True
-        if loader.seed is not None and loader.batch_sampler is not None:
+        if loader._options.seed is not None and loader.batch_sampler is not None:
             self.batch_sampler = _OwnBatches(loader)
         accelerator._dataloaders.append(self)
 
     def __iter__(self) -> Iterator[Any]:
         loader = self.base_dataloader
-        if loader.seed is None:  # as Accelerate does, for a DistributedSampler's sake
+        seed = loader._options.seed
+        if seed is None:  # as Accelerate does, for a DistributedSampler's sake
             loader.set_epoch(loader._progress.upcoming[0])
         self.reset()
-        self.remainder = _rows_in_short_step(loader)
+        batches, (epoch, cursor) = iter(loader), loader._progress.upcoming
+
+        def count(total: int) -> None:
+            self.remainder = _rows_in_short_step(loader, epoch, cursor, total)
+
+        if loader._ordering.by_rank:
+            self.remainder = -1  # Accelerate's value for not known
+        elif seed is None or loader._my_shard().world_size == 1 or loader.drop_last:
+            self.remainder = 0
+        elif loader._is_stream:
+            batches._feed = _Counted(loader._seeded_feed(), count)
+        else:
+            count(loader._ordering.count(seed, epoch))
         self.gradient_state._add_dataloader(self)
         try:
-            for batch, self.end_of_dataloader in _marking_last(iter(loader)):
+            for batch, self.end_of_dataloader in _marking_last(batches):
                 if self.device is not None:
                     batch = send_to_device(batch, self.device, non_blocking=self._non_blocking)
                 yield batch
@@ -180,25 +197,27 @@ def _marking_last(batches: LoaderIterator) -> Iterator[tuple[Any, bool]]:
         claim.cursor = read
 
 
-def _rows_in_short_step(loader: DataLoader[Any]) -> int:
-    """How many real rows all ranks get in the coming epoch's last step, or 0 if it has no filler.
+class _Counted:
+    """A stream's feed, which tells how many rows the stream had when it comes to their end."""
 
-    -1 stands for not known, as in Accelerate.
-    """
-    ordering, (epoch, cursor) = loader._ordering, loader._progress.upcoming
-    world_size = loader._my_shard().world_size
-    if loader.seed is None or world_size == 1 or loader.drop_last:
-        return -1 if ordering.by_rank else 0
-    try:
-        total = len(loader.dataset) if loader._is_stream else ordering.count(loader.seed, epoch)
-    except (NotImplementedError, TypeError):
-        return -1
-    left = (total - cursor) % (world_size * (loader.batch_size or 1))
-    if not (left and ordering.whole_batches):
+    def __init__(self, feed: Feed, tell: Callable[[int], None]) -> None:
+        self._feed, self._tell = feed, tell
+        self.close, self.can_run_ahead = feed.close, feed.can_run_ahead
+
+    def next(self) -> tuple[Task, Any]:
+        task, result = self._feed.next()
+        if type(result) is Noted and result.ended and result.task:
+            self._tell(len(result.task[1]))
+        return task, result
+
+
+def _rows_in_short_step(loader: Any, epoch: int, cursor: int, total: int) -> int:
+    """How many real rows all ranks get in an epoch's last step, or 0 if it has no filler."""
+    left: int = (total - cursor) % (loader._my_shard().world_size * (loader.batch_size or 1))
+    if not (left and loader._ordering.whole_batches):
         return left
-    return sum(
-        task[2] for task in ordering.tasks(loader.seed, epoch, total - left, 1, Shard(), False)
-    )
+    tasks = loader._ordering.tasks(loader._options.seed, epoch, total - left, 1, Shard(), False)
+    return sum(num_real for _, _, num_real, *_ in tasks)
 
 
 class _OwnBatches:
@@ -225,8 +244,9 @@ class _OwnBatches:
 
 
 def _stock_can_make_batches(loader: DataLoader[Any]) -> bool:
-    changed = loader.batch_transform or loader.return_step or loader.on_error == "skip"
-    planned_stream = loader._is_stream and (loader._reads_whole_stream() or loader.shuffle_buffer)
+    options = loader._options
+    changed = options.batch_transform or options.return_step or options.on_error == "skip"
+    planned_stream = loader._is_stream and (loader._reads_whole_stream() or options.shuffle_buffer)
     return not (changed or planned_stream)
 
 

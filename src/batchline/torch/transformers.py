@@ -1,14 +1,17 @@
 """The Hugging Face `Trainer`, with batchline's loader."""
 
+import json
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from batchline.engine.streams import is_stream
+from batchline.errors import warn
 from batchline.structure import Padded
 from batchline.torch.accelerate import prepare
 from batchline.torch.flavour import collate
@@ -17,6 +20,7 @@ from batchline.torch.loader import DataLoader, is_ours
 __all__ = ["Trainer"]
 
 _IGNORED_LABEL = -100
+_POSITION_FILE = "batchline_position.json"
 _ORDERS = {"shuffle", "sampler", "batch_sampler"}
 
 
@@ -24,8 +28,8 @@ class Trainer(transformers.Trainer):
     """`transformers.Trainer`, whose batches batchline makes, also after a resume.
 
     Training is seeded by `data_seed`, else `seed`, so a resumed run seeks to its step and gets the
-    batches and augmentations of an unbroken one. The order is not the stock Trainer's. Evaluation
-    and prediction keep the dataset's order.
+    batches and augmentations of an unbroken one. Its order is not the stock Trainer's, but that of
+    evaluation and prediction is.
 
     A batchline source needs no `data_collator`. Its batch, a dict, is gathered in one call and
     passed to the model: padded columns as their values, with an `attention_mask` and with -100 in
@@ -69,6 +73,8 @@ class Trainer(transformers.Trainer):
         }
         if is_training:
             options["seed"] = args.seed if args.data_seed is None else args.data_seed
+        elif args.world_size > 1:
+            _check_gatherable(given)
         if isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ())):
             dataset = self._remove_unused_columns(dataset, description)
             options["collate_fn"] = self.data_collator
@@ -93,13 +99,68 @@ class Trainer(transformers.Trainer):
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """`dataloader` itself, moved past the first `num_batches` of the checkpoint's epoch."""
-        loader = getattr(dataloader, "base_dataloader", None)
-        if not isinstance(loader, DataLoader) or loader.seed is None:  # a subclass's own
+        loader = _seeded(dataloader)
+        if loader is None:
             return super().get_resumed_dataloader(dataloader, num_batches)
-        _, updates_per_epoch, *_ = self.set_initial_training_values(self.args, dataloader)
-        step = (loader.batch_size or 1) * loader._my_shard().world_size
-        loader._progress.load(self.state.global_step // updates_per_epoch, num_batches * step)
+        loader._progress.load(self._first_epoch, num_batches * _step_size(loader))
         return dataloader
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Also saves what the Trainer cannot work out from its step."""
+        super()._save_rng_state(output_dir)
+        loader = _seeded(self.callback_handler.train_dataloader)
+        if loader is None or not self.args.should_save:
+            return
+        saved = {"rows_per_update": self.get_total_train_batch_size(self.args)}
+        if not transformers.trainer_utils.has_length(loader):  # it would assume one endless epoch
+            epoch, cursor = loader._progress.position
+            saved |= {"epoch": epoch, "batches": cursor // _step_size(loader)}
+        Path(output_dir, _POSITION_FILE).write_text(json.dumps(saved))
+
+    def _init_training_state(
+        self, max_steps: int, updates_per_epoch: int, epochs: int, checkpoint: Any, trial: Any
+    ) -> tuple[int, int]:
+        epoch, batches = super()._init_training_state(
+            max_steps, updates_per_epoch, epochs, checkpoint, trial
+        )
+        if checkpoint is not None and (path := Path(checkpoint, _POSITION_FILE)).exists():
+            saved, rows = json.loads(path.read_text()), self.get_total_train_batch_size(self.args)
+            epoch = saved.get("epoch", epoch)
+            if not self.args.ignore_data_skip:
+                batches = saved.get("batches", batches)
+                if saved["rows_per_update"] != rows:
+                    warn(
+                        f"The checkpoint was saved with {saved['rows_per_update']} rows to an "
+                        f"update, but this run has {rows}. The Trainer goes by its step, so rows "
+                        "will be repeated or missed. Resume with the same batch size, gradient "
+                        "accumulation and number of processes."
+                    )
+        self._first_epoch = epoch
+        return epoch, batches
+
+
+def _seeded(prepared: Any) -> DataLoader[Any] | None:
+    """The seeded loader inside a prepared one. A subclass may have made a loader of its own."""
+    loader = getattr(prepared, "base_dataloader", None)
+    return loader if isinstance(loader, DataLoader) and loader._options.seed is not None else None
+
+
+def _step_size(loader: DataLoader[Any]) -> int:
+    """How far one step moves the cursor."""
+    return (loader.batch_size or 1) * loader._my_shard().world_size
+
+
+def _check_gatherable(options: Mapping[str, Any]) -> None:
+    if options.get("seed") is not None:
+        option, harm = "seed=", "predictions would not be in the dataset's order"
+    elif options.get("on_error") == "skip":
+        option, harm = "on_error='skip'", "batches of unequal size cannot be gathered"
+    else:
+        return
+    raise ValueError(
+        f"eval_loader_options cannot have {option} on several processes, since {harm}. Leave it "
+        "out, or evaluate on one process."
+    )
 
 
 def _order_options(sampler: Any) -> dict[str, Any]:
@@ -128,7 +189,8 @@ class _ModelInputs:
                 "Name the columns, as in Table({'input_ids': ...}), or pass a batch_transform that "
                 "returns a dict in loader_options and eval_loader_options."
             )
-        inputs, mask = {}, None
+        inputs: dict[str, Any] = {}
+        masks: dict[str, Any] = {}
         for name, column in batch.items():
             if isinstance(column, list) or not self._wants(name):  # a list holds strings
                 continue
@@ -140,10 +202,12 @@ class _ModelInputs:
                 inputs[name] = column.values.masked_fill(column.padding_mask, 0)
             else:
                 inputs[name] = column.values
-                if mask is None or name == "input_ids":
-                    mask = column.mask
-        if mask is not None and self._wants("attention_mask"):
-            inputs.setdefault("attention_mask", mask.long())
+                prefix = "decoder_" if name.startswith("decoder_") else ""
+                if name == f"{prefix}input_ids" or f"{prefix}input_ids" not in batch:
+                    masks.setdefault(f"{prefix}attention_mask", column.mask)
+        for name, mask in masks.items():
+            if self._wants(name):
+                inputs.setdefault(name, mask.long())
         return inputs
 
     def _wants(self, name: str) -> bool:

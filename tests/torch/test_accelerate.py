@@ -252,12 +252,20 @@ def test_plain_prepare_still_shards_once_and_pads(place):
         {"row": np.arange(24), "tokens": bl.Ragged([[1] * (n % 5) for n in range(24)])}
     )
     for shard in (False, place.shard):
-        loader = new_accelerator().prepare(DataLoader(table, 2, True, seed=0, shard=shard))
+        with pytest.warns(UserWarning, match="ignores batchline's options"):
+            loader = new_accelerator().prepare(DataLoader(table, 2, True, seed=0, shard=shard))
         epochs = [list(loader), list(loader)]
         rows = [[row for batch in epoch for row in batch["row"].tolist()] for epoch in epochs]
         everyone = [row for part in from_all_ranks(place, rows[1]) for row in part]
         assert rows[0] != rows[1] and sorted(everyone) == list(range(24))
         assert all(batch["tokens"].lengths.equal(batch["row"] % 5) for batch in epochs[0])
+
+
+@pytest.mark.filterwarnings("error:accelerator.prepare replaces")
+def test_no_warning_where_no_option_is_lost():
+    plain = new_accelerator().prepare(DataLoader(range(2), 2))
+    kept = prepare(new_accelerator(), DataLoader(range(2), 2, batch_transform=torch.neg))
+    assert [batch.tolist() for batch in (*plain, *kept)] == [[0, 1], [0, -1]]
 
 
 def test_epochs_follow_the_loaders_rules():

@@ -44,7 +44,7 @@ def prepare(accelerator: Accelerator, loader: DataLoader[Any]) -> Any:
             f"expected a batchline.torch.DataLoader, not a {type(loader).__module__}."
             f"{type(loader).__name__}. Give anything else to accelerator.prepare."
         )
-    if getattr(loader, "_is_accelerate_prepared", False):
+    if vars(loader).get("_is_accelerate_prepared"):
         return accelerator.prepare(loader)
     place = _data_parallel_place(accelerator)
     if loader._ordering.by_rank:
@@ -108,8 +108,10 @@ class _FillerLast(Shard):
 
 def _sharded_by_accelerate(accelerator: Accelerator, loader: DataLoader[Any]) -> Any:
     """Accelerate's own wrapper, around a copy of `loader` that reads what its stock one would."""
-    prepared = accelerator.prepare_data_loader(loader)
-    base, ours = prepared.base_dataloader, copy.copy(loader)
+    ours = copy.copy(loader)
+    vars(ours)["_is_accelerate_prepared"] = False  # so that it does not warn of being replaced
+    prepared = accelerator.prepare_data_loader(ours)
+    base = prepared.base_dataloader
     if loader._is_stream:
         stream = base.dataset
         if isinstance(loader.dataset, _Stream) and stream is not loader.dataset:

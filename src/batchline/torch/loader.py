@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, tee
 from time import perf_counter
 from typing import Any, Literal, TypeVar
@@ -304,6 +305,16 @@ class DataLoader(Loader, stock.DataLoader[T_co]):
             self._options.executor != "auto",
         )
         return self._options.seed is None and self._options.device is None and not any(added)
+
+    @cached_property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate reads this just before it swaps the loader for a stock one."""
+        if not self._is_plain() or self._options.on_error == "skip":
+            warn(
+                "accelerator.prepare replaces this loader with a stock one, which ignores "
+                "batchline's options. Use batchline.torch.accelerate.prepare(accelerator, loader)."
+            )
+        return False
 
     def _flavour(self) -> Flavour:
         return Tensors(self._options.vectorize)

@@ -113,6 +113,8 @@ INDICES = {
         "return self.x[i] * i",
         "return self.starts[i] + i",
         "return self.x[i] if isinstance(i, int) else -self.x[i]",
+        "return -self.x[i] if torch.is_tensor(i) else self.x[i]",
+        "return -self.x[i] if isinstance(i, torch.Tensor) else self.x[i]",
     ],
 )
 def test_indices_that_are_not_ints(body, indices):

@@ -156,8 +156,11 @@ def checks_type(program: Program, call: Call) -> bool:
     if isinstance(value, Lazy) or any(type(k) not in (type, type(torch.Tensor)) for k in kinds):
         raise Declined("isinstance is given an iterator, or a class with its own idea of instances")
     answer = issubclass(type_of(value), kinds)
-    if isinstance(value, Rows) and value.is_index and answer != issubclass(np.int64, kinds):
-        raise Declined("it asks whether the index is an int, which depends on the sampler")
+    if isinstance(value, Rows) and value.is_index:
+        if answer != issubclass(np.int64, kinds):
+            raise Declined("it asks whether the index is an int, which depends on the sampler")
+        if answer != issubclass(torch.Tensor, kinds) and not program.unwrapping:
+            raise Declined("it asks whether the index is a tensor, which depends on the sampler")
     return answer
 
 

@@ -60,6 +60,15 @@ def locate(error: Exception, filename: str, line: int) -> Located:
     return Located(f"{reason} ({filename}, line {line})")
 
 
+def _only_unwraps(node: ast.If) -> bool:
+    """Whether this is like `if torch.is_tensor(i): i = i.item()`, and so ends alike either way."""
+    match node:
+        case ast.If(test=ast.Call(args=[ast.Name(id=i), *_]), body=[statement], orelse=[]):
+            forms = f"{i} = {i}.tolist()", f"{i} = {i}.item()", f"{i} = int({i})"
+            return ast.unparse(statement) in forms
+    return False
+
+
 class Interpreter:
     """One call of one function, or one comprehension within it."""
 
@@ -142,7 +151,10 @@ class Interpreter:
 
     def _on_if(self, node: ast.If) -> tuple[Value] | None:
         is_check = isinstance(node.body[-1], ast.Raise)
-        return self.run(node.body if self._test(node.test, is_check=is_check) else node.orelse)
+        self._program.unwrapping = _only_unwraps(node)
+        holds = self._test(node.test, is_check=is_check)
+        self._program.unwrapping = False
+        return self.run(node.body if holds else node.orelse)
 
     def _on_assert(self, node: ast.Assert) -> None:
         if not self._test(node.test, is_check=True):

@@ -47,11 +47,12 @@ class Program:
     Attributes:
         traps: Whether a step could overflow or divide by zero. Python, NumPy and torch each deal
             with that in their own way, so the program raises and leaves the batch to them.
+        unwrapping: Whether the condition at hand only guards the unwrapping of a tensor index.
         stacked: The lists of arrays or tensors that steps stack, whatever their layout.
     """
 
     def __init__(self) -> None:
-        self.traps = False
+        self.traps = self.unwrapping = False
         self.stacked: list[Objects] = []
         self._objects: dict[str, Any] = {}
         self._names: dict[int, str] = {}

@@ -41,7 +41,7 @@ def quickened(base: Any) -> Any:
 def _reduce_array(array: Array) -> Any:
     dtype = array.dtype
     if dtype.kind in "biufc" and dtype.isbuiltin == 1 and array.flags.carray and array.size:
-        return np.ndarray, (array.shape, dtype.char, pickle.PickleBuffer(array))  # type: ignore[arg-type]
+        return np.ndarray, (array.shape, dtype.char, pickle.PickleBuffer(array))  # type: ignore[arg-type, unused-ignore]
     return (array if array.flags.writeable else array.copy("K")).__reduce_ex__(5)
 
 

@@ -70,3 +70,8 @@ def run_python(*arguments, code=None, check=True, **options):
     result = subprocess.run([sys.executable, *script, *map(str, arguments)], **options)
     assert not check or result.returncode == 0, f"{result.stdout}\n{result.stderr}"
     return result
+
+
+def user_warnings(caught):
+    """Leaves out Python's own: from 3.12, it warns of every fork in a process with threads."""
+    return [warning for warning in caught if warning.category is UserWarning]

@@ -11,7 +11,7 @@ import batchline as bl
 from batchline.numpy import DataLoader as NumPyLoader
 from batchline.torch import DataLoader
 from tests.datasets import Calls, failing_at
-from tests.helpers import check_resume
+from tests.helpers import check_resume, user_warnings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
 
@@ -64,7 +64,7 @@ def test_errors_are_listed_for_each_epoch(kind, where):
     with pytest.warns(UserWarning, match="Skipped sample 1: KeyError") as caught:
         for _ in range(2):
             assert [rows.tolist() for (rows,) in loader] == [[0], [2, 3], [0], [6, 7]]
-    assert len(caught) == 1 and loader.report().skipped == 6
+    assert len(user_warnings(caught)) == 1 and loader.report().skipped == 6
     assert [(e.index, type(e.error)) for e in loader.errors] == [
         (1, KeyError),
         (4, TypeError),

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 from batchline.engine import feeds
 from batchline.torch import DataLoader
 from tests.datasets import Augmented, Calls, failing_at
-from tests.helpers import assert_same
+from tests.helpers import assert_same, user_warnings
 
 WORKERS = [{"num_workers": 2}, {"num_workers": 2, "executor": "threads"}]
 everywhere = pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_dropped_keys_warn_once(where):
         UserWarning, match=r"sample 1 has keys \['b'\] that sample 0 lacks"
     ) as caught:
         assert all(list(fields) == ["a"] for _, fields in DataLoader(dataset, 2, **where))
-    assert len(caught) == 1 and caught[0].filename == __file__
+    assert [warning.filename for warning in user_warnings(caught)] == [__file__]
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
@@ -237,4 +237,4 @@ def test_without_a_timeout_one_warning_says_where(where, monkeypatch):
     dataset = Calls(3, lambda index: wait_for_the_network(2.5 * (index == 0)))
     with pytest.warns(UserWarning, match=r"(?s)No batch has come.*wait_for_the_network") as caught:
         assert len(list(DataLoader(dataset, **where))) == 3
-    assert len(caught) == 1
+    assert len(user_warnings(caught)) == 1

@@ -12,6 +12,11 @@ def test_importing_it_loads_nothing_heavy():
     assert heavy.isdisjoint(loaded)
 
 
+@pytest.mark.parametrize("name", bl.__all__)
+def test_each_public_name_is_there(name):
+    assert name in dir(bl) and getattr(bl, name).__name__.rpartition(".")[2] == name
+
+
 def test_the_loaders_are_one_import_away():
     with pytest.raises(AttributeError, match=r"batchline\.torch.*batchline\.numpy"):
         _ = bl.DataLoader

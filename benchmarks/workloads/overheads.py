@@ -1,12 +1,14 @@
 """What batchline costs besides copying: its import, a larger dataset, a shuffle and a seed.
 
-The import is timed in new processes that have already imported NumPy. Growth is the time for a
-batch at 2M rows over that at 200k: once with real rows, and once with one row repeated by a stride
-of 0, which leaves the cache out of it. A shuffle's memory is the peak that tracemalloc sees up to
-the first batch: it counts Python objects and NumPy arrays, but not tensors. The cost of
-report() is taken on a single column of labels, against the same loader with its meter switched off.
+The import is timed in new processes that have already imported NumPy, from bytecode as pip leaves
+it. Growth is the time for a batch at 2M rows over that at 200k: once with real rows, and once with
+one row repeated by a stride of 0, which leaves the data's cache misses out of it, though not the
+shuffle's. A shuffle's memory is the peak that tracemalloc sees up to the first batch: it counts
+Python objects and NumPy arrays, but not tensors. The cost of report() is taken on a single column
+of labels, against the same loader with its meter switched off.
 """
 
+import compileall
 import statistics
 import subprocess
 import sys
@@ -20,7 +22,7 @@ from torch.utils import data
 
 from batchline.engine.meter import Meter
 from batchline.torch import DataLoader
-from benchmarks.harness import OURS, epoch, race, record
+from benchmarks.harness import OURS, ROOT, epoch, race, record
 
 ROWS = 200_000
 TIME_IMPORT = """
@@ -32,6 +34,7 @@ print(time.perf_counter() - start)
 
 
 def import_time() -> None:
+    compileall.compile_dir(ROOT / "src", quiet=1)
     command = [sys.executable, "-c", TIME_IMPORT]
     seconds = statistics.median(float(subprocess.check_output(command)) for _ in range(7))
     record("import batchline, after NumPy", "ms", {OURS: seconds * 1e3}, at_most=50)

@@ -4,18 +4,15 @@ The loaders are `batchline.torch.DataLoader` and `batchline.numpy.DataLoader`. T
 what goes into them, and imports nothing heavier than NumPy.
 """
 
-from batchline import readers
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from batchline.engine.plans import Step
-from batchline.executors.ray import RayExecutor
-from batchline.files.corpora import read_ptb
-from batchline.files.reading import read
-from batchline.files.writing import write
 from batchline.samplers.bucket import BucketSampler
 from batchline.samplers.identity import IdentitySampler
 from batchline.samplers.weighted import WeightedSampler
 from batchline.seeding import rng
 from batchline.sources.base import Source
-from batchline.sources.images import Images
 from batchline.sources.lanes import Lanes
 from batchline.sources.packed import Packed, Packs
 from batchline.sources.pad_collate import PadCollate
@@ -23,7 +20,25 @@ from batchline.sources.ragged import Ragged
 from batchline.sources.table import Table
 from batchline.sources.windows import Windows
 from batchline.structure import Padded
-from batchline.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from batchline import readers
+    from batchline.executors.ray import RayExecutor
+    from batchline.files.corpora import read_ptb
+    from batchline.files.reading import read
+    from batchline.files.writing import write
+    from batchline.sources.images import Images
+    from batchline.vocabulary import Vocabulary
+
+# Imported on first use. Most programs need few of them, and together they double the import time.
+_LATER = {
+    "Images": "sources.images",
+    "RayExecutor": "executors.ray",
+    "Vocabulary": "vocabulary",
+    "read": "files.reading",
+    "read_ptb": "files.corpora",
+    "write": "files.writing",
+}
 
 __all__ = [
     "BucketSampler",
@@ -50,7 +65,15 @@ __all__ = [
 ]
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def __getattr__(name: str) -> object:
+    if name == "readers":
+        return import_module("batchline.readers")
+    if name in _LATER:
+        return getattr(import_module(f"batchline.{_LATER[name]}"), name)
     if name == "DataLoader":
         raise AttributeError(
             "batchline has two loaders. For tensors: `from batchline.torch import DataLoader`. "

@@ -7,6 +7,7 @@ library counts at its best setting.
 
 import gc
 import json
+import operator
 import os
 import statistics
 import sys
@@ -45,12 +46,13 @@ def race(
     contenders: Mapping[str, Callable[[], int]],
     unit: str = "µs",
     rounds: int = 7,
-    patience_s: float = 2.0,
+    patience_s: float = 6.0,
 ) -> dict[str, float]:
-    """The median time, in `unit`, that each contender takes for one of the things it counts.
+    """The time, in `unit`, that each contender takes for one of the things it counts.
 
-    Contenders take turns, so that a drift in the machine's speed reaches all of them. One that has
-    used `patience_s` sits the remaining rounds out.
+    Contenders take turns, and one that has used `patience_s` sits the remaining rounds out. A
+    shared machine's speed can double between rounds, so times are compared only within a round:
+    each figure is batchline's median, times the median of that contender's ratios to it.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     spent = dict.fromkeys(contenders, 0.0)
@@ -63,7 +65,11 @@ def race(
                 elapsed = time.perf_counter() - start
                 spent[name] += elapsed
                 times[name].append(elapsed / count * SCALES[unit])
-    return {name: statistics.median(values) for name, values in times.items()}
+    ours = times[next((name for name in times if name.startswith(OURS)), next(iter(times)))]
+    return {
+        name: statistics.median(ours) * statistics.median(map(operator.truediv, values, ours))
+        for name, values in times.items()
+    }
 
 
 def record(

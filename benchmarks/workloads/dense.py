@@ -64,7 +64,7 @@ def main() -> None:
         record(
             f"TensorDataset of 200k × (10, 5), batch {batch_size}",
             "µs a batch",
-            loading.race_epochs(loaders, patience_s=1),
+            loading.race_epochs(loaders),
             speedups={"torch": target, **dict.fromkeys(loading.LIBRARIES, 1)},
         )
 

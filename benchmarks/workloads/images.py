@@ -144,7 +144,7 @@ def compare(work: str, files: list[Path], count: int) -> None:
     with ThreadPoolExecutor(WORKERS) as pool:
         runs = {name: partial(count_images, loader) for name, loader in contenders.items()}
         runs["decoding alone"] = lambda: len(list(pool.map(decode, encoded)))
-        figures = race(runs, "µs", rounds=5, patience_s=2.5)
+        figures = race(runs, "µs", rounds=5)
     speedups = {
         "torch with Pillow": 2,
         "torch with torchvision": 1.4,

@@ -123,7 +123,7 @@ def run(work: str, rows: int, shape: Any, batch_size: int, speedups: dict[str, f
     loaders = full.loaders(batch_size)
     if "plain copy" in speedups:
         loaders["plain copy"] = full.plain_copy(batch_size)
-    figures = loading.race_epochs(loaders, patience_s=1)
+    figures = loading.race_epochs(loaders)
     record(work, "µs a batch", figures, speedups=speedups | dict.fromkeys(loading.LIBRARIES, 1))
 
 

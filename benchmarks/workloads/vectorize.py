@@ -168,7 +168,7 @@ def main() -> None:
             "torch: no workers": epoch(theirs()),
             "torch: 2 workers": epoch(theirs(num_workers=2, persistent_workers=True)),
         }
-        figures = race(contenders, patience_s=1.0)
+        figures = race(contenders)
         target = {"torch": 10 if kind in ARRAY_BACKED else 1}
         record(f"Own Dataset: {kind.__doc__}, batch 32", "µs a batch", figures, speedups=target)
         if kind is not Reduced:

@@ -66,7 +66,7 @@ def main() -> None:
         record(
             f"Windows of 96 + 24 steps × 7 channels, batch {batch_size}",
             "µs a batch",
-            loading.race_epochs(make_loaders(series, batch_size), patience_s=1),
+            loading.race_epochs(make_loaders(series, batch_size)),
             speedups={"torch": 10},
         )
 

@@ -54,7 +54,10 @@ def many_epochs(persistent: bool) -> None:
     work = f"200 epochs, {'lasting' if persistent else 'new'} workers"
     record(f"{work}: memory gained", "MB", {OURS: memory - memory_before}, at_most=5)
     record(
-        f"{work}: descriptors gained", "count", {OURS: descriptors - descriptors_before}, at_most=0
+        f"{work}: descriptors gained",
+        "descriptors",
+        {OURS: descriptors - descriptors_before},
+        at_most=0,
     )
 
 

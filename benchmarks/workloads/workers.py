@@ -68,7 +68,7 @@ def run(work: str, rows: int, distinct: int, shape: tuple[int, ...], target: flo
     loaders = make_loaders(Samples(rows, distinct, shape))
     for loader in loaders.values():
         next(iter(loader))  # starts the workers that last
-    figures = loading.race_epochs(loaders, rounds=5, patience_s=1.5)
+    figures = loading.race_epochs(loaders, rounds=5)
     record(work, "µs a batch", figures, speedups={"torch": target})
 
 

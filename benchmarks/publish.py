@@ -65,7 +65,7 @@ def draw(rows: list[Row], path: Path) -> None:
     bars = axes.barh(list(speedups), list(speedups.values()), color="#2a6f97")
     axes.bar_label(bars, [f"{speedup:.1f}×" for speedup in speedups.values()], padding=3)
     axes.axvline(1, color="0.5", linewidth=1)
-    axes.set(xlabel="Times faster than torch's DataLoader", xmargin=0.1)
+    axes.set(xlabel="Times faster than torch's DataLoader", xmargin=0.13)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, metadata={"Date": None})

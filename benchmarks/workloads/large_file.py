@@ -3,8 +3,8 @@
 Each step runs in a new process, whose private memory (resident, and not backed by a file) is
 sampled every 10 ms. Iterating is one shuffled epoch of the NumPy loader. Opening is timed with
 pyarrow already imported, and includes fetching one row. Growth is the time for a byte of the whole
-file over that for a byte of a tenth of it, so 1 is linear. The files are in the page cache, and
-need 9 GB of disk.
+file over that for a byte of a tenth of it, so 1 is linear. The files need 9 GB of disk, and are
+read into the page cache before each step. Without that, opening took up to 0.3 s here.
 """
 
 import contextlib
@@ -57,9 +57,17 @@ def timed(step: Callable[[Path, int], None], path: Path, rows: int) -> float:
     return time.perf_counter() - start
 
 
+def cache(path: Path) -> None:
+    """Read a file through, since a virtual machine may drop what was written from its cache."""
+    with path.open("rb") as file:
+        while file.read(1 << 24):
+            pass
+
+
 def measure(step: Callable[[Path, int], None], path: Path, rows: int) -> tuple[float, float]:
     """The seconds that `step` takes in a new process, and that process's peak private megabytes."""
     peak = 0
+    cache(path.with_suffix(".csv") if step is convert else path)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         seconds = pool.submit(timed, step, path, rows)
         process = psutil.Process(multiprocessing.active_children()[0].pid)

@@ -1,5 +1,6 @@
 """The typed face of the native kernels, whose contracts are in `_native.pyi`."""
 
+import os
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ __all__ = [
     "checked_rows",
     "lookup",
     "permute",
+    "usable_cores",
     "write_image",
 ]
 
@@ -35,3 +37,8 @@ def checked_rows(indices: Any, size: int) -> Indices:
         raise IndexError(f"row {culprit} is out of range for {size} rows")
     rows = rows.astype(np.int64, copy=False)
     return rows % size if lowest < 0 else rows
+
+
+def usable_cores() -> int:
+    """How many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,6 +1,5 @@
 """The loader that both front ends are."""
 
-import os
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
@@ -21,6 +20,7 @@ from batchline.engine.sharding import resolve_shard
 from batchline.engine.skipping import SkippingFetcher
 from batchline.engine.streams import REQUEST, StreamFetcher, is_running, is_stream
 from batchline.errors import warn, whole_number
+from batchline.kernels import usable_cores
 from batchline.seeding import derive_key, preserved_globals
 from batchline.sources.base import Work
 from batchline.sources.wrapped import check_sources
@@ -365,11 +365,7 @@ class Loader:
         report.path = "one sample at a time" if declined else _PATHS[work]
         report._pure = work is Work.GATHER and self._options.batch_transform is None
         report._bucketed = self._ordering.whole_batches
-        report._cores = (
-            len(os.sched_getaffinity(0))
-            if hasattr(os, "sched_getaffinity")
-            else os.cpu_count() or 1
-        )
+        report._cores = usable_cores()
 
     def _note_stream(self, task: Task, ended: bool) -> None:
         if len(task[1]):

@@ -25,6 +25,18 @@ def dumps(
     return file.getvalue()
 
 
+def setting_aside(large: list[Array], least_bytes: int) -> Callable[[pickle.PickleBuffer], bool]:
+    """A `buffer_callback` that puts buffers of `least_bytes` or more in `large`, not the pickle."""
+
+    def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+        memory = buffer.raw()
+        if memory.nbytes >= least_bytes:
+            large.append(np.frombuffer(memory, np.uint8))
+        return memory.nbytes < least_bytes
+
+    return stays_in_pickle
+
+
 @cache
 def quickened(base: Any) -> Any:
     """A subclass of the pickler `base`, with our way for arrays and tensors."""

@@ -21,11 +21,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from batchline.errors import warn
 from batchline.executors.base import Executor, Failure, Job, Lost, Outcome, Seat, raising, started
-from batchline.executors.pickling import quickened
+from batchline.executors.pickling import quickened, setting_aside
 from batchline.kernels import Array
 
 _PLACEMENT_S = 15.0  # an actor that has not started by then is taken to be waiting for room
@@ -292,15 +290,9 @@ def _pack_batch(batch: Any) -> _Parcel:
 def _pack(value: Any) -> _Parcel:
     from ray.cloudpickle import CloudPickler  # it knows Ray's references and handles
 
-    file, large = io.BytesIO(), []
-
-    def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
-        memory = buffer.raw()
-        if memory.nbytes >= _OUT_OF_BAND_BYTES:
-            large.append(np.frombuffer(memory, np.uint8))
-        return memory.nbytes < _OUT_OF_BAND_BYTES
-
-    quickened(CloudPickler)(file, 5, buffer_callback=stays_in_pickle).dump(value)
+    file, large = io.BytesIO(), list[Array]()
+    callback = setting_aside(large, _OUT_OF_BAND_BYTES)
+    quickened(CloudPickler)(file, 5, buffer_callback=callback).dump(value)
     return file.getvalue(), large
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchline.sources.arrow import EXACT_IN_FLOAT
+from batchline.sources.exact import EXACT_IN_FLOAT
 
 NO_VALUE = {"", "-", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "inf", "-inf"}
 """In lower case, words that say nothing about the type of their column."""

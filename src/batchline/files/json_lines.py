@@ -16,7 +16,7 @@ from pyarrow import types
 from batchline.files.base import Options, Piece, Reader, excerpt, printable
 from batchline.files.casting import arrow_type, blank_out, is_text
 from batchline.files.text import Block, TextFile, count_lines
-from batchline.sources.arrow import EXACT_IN_FLOAT
+from batchline.sources.exact import EXACT_IN_FLOAT
 
 MAX_DEPTH = 32
 MAX_CELLS = 40_000_000

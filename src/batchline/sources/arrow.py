@@ -16,11 +16,11 @@ from batchline.sources.arrow_columns import Bits, Mappings, Nullable, Objects
 from batchline.sources.base import Source
 from batchline.sources.buffer import Buffer
 from batchline.sources.dense import Dense
+from batchline.sources.exact import EXACT_IN_FLOAT
 from batchline.sources.ragged import Ragged
 from batchline.sources.strings import Strings
 from batchline.sources.table import Table
 
-EXACT_IN_FLOAT = 2**53
 PADDING_KEY = b"batchline.padding"
 """In a list field's metadata: its `pad_value` and `side`, as JSON."""
 

@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 
 from batchline.kernels import Array, Store
-from batchline.sources.mapped import by_reference, map_file
+from batchline.sources.mapped import by_reference
 from batchline.tensors import follow, is_tensor, loaded_torch, memory_of, tensor_maker
-
-__all__ = ["Buffer", "by_reference", "encode_item", "map_file"]
 
 
 class Buffer:

@@ -8,7 +8,7 @@ import numpy as np
 from batchline.kernels import Array
 from batchline.tensors import is_tensor
 
-_EXACT_IN_FLOAT64 = 2**53
+EXACT_IN_FLOAT = 2**53
 
 
 def exact_array(data: Any) -> Array:
@@ -64,7 +64,7 @@ def _check_numbers(rows: Sequence[Any], joined: Any) -> None:
             "make floats of them. Pass arrays of one dtype, or keep such ids as strings."
         )
     sizes = np.abs(joined)
-    if (np.isfinite(sizes) & (sizes >= np.float64(_EXACT_IN_FLOAT64))).any():
+    if (np.isfinite(sizes) & (sizes >= np.float64(EXACT_IN_FLOAT))).any():
         for number, value in _numbers(rows):
             if isinstance(value, int) and float(value) != value:
                 raise _spoiled(number, value, joined.dtype)

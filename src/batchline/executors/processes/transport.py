@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchline.executors.pickling import dumps
+from batchline.executors.pickling import dumps, setting_aside
 from batchline.executors.processes.segments import Segment
 from batchline.kernels import Array
 
@@ -65,14 +65,8 @@ class Packer:
     def pack(self, answer: Any) -> tuple[Parcel, int | None]:
         """The parcel, and the descriptor of its slot if the caller has not seen that yet."""
         large: list[Array] = []
-
-        def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
-            memory = buffer.raw()
-            if memory.nbytes >= _SLOT_WORTHY_BYTES:
-                large.append(np.frombuffer(memory, np.uint8))
-            return memory.nbytes < _SLOT_WORTHY_BYTES
-
-        pickled = dumps(answer, stays_in_pickle if self._free else None, self._by_value)
+        callback = setting_aside(large, _SLOT_WORTHY_BYTES) if self._free else None
+        pickled = dumps(answer, callback, self._by_value)
         in_slot = bool(self._free) and len(pickled) >= 2 * _SLOT_WORTHY_BYTES
         if in_slot:
             large.append(np.frombuffer(pickled, np.uint8))

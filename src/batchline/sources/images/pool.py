@@ -7,13 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 
+from batchline.kernels import usable_cores
+
 _MOST_THREADS = 16  # more would queue for the GIL, which each image needs for a moment
 
 
 def default_threads() -> int:
     """One for each core that this process may use, up to a limit."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
+    return min(usable_cores(), _MOST_THREADS)
 
 
 def spread(job: Callable[[int], None], count: int, threads: int) -> None:

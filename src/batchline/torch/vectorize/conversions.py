@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchline.sources.exact import EXACT_IN_FLOAT
 from batchline.torch.vectorize import outside, runtime
 from batchline.torch.vectorize.program import Program
 from batchline.torch.vectorize.values import (
@@ -30,7 +31,6 @@ from batchline.torch.vectorize.values import (
     wrap,
 )
 
-_EXACT_IN_A_DOUBLE = 1 << 53
 _SEQUENCES = (list, tuple)
 _TYPES = [*NUMBERS, *TENSOR_CLASSES]
 
@@ -87,7 +87,7 @@ def cast(program: Program, rows: Rows, dtype: np.dtype[Any], *, singly: bool = F
         limits = np.iinfo(dtype)
         program.step("{}({}, {}, {})", runtime.between, rows, limits.min, limits.max)
     elif source == INT64 and dtype.kind == "f" and (singly or not rows.shape):
-        program.step(flat, runtime.within(_EXACT_IN_A_DOUBLE), rows)
+        program.step(flat, runtime.within(EXACT_IN_FLOAT), rows)
     elif np.float16 in (source, dtype):
         program.step("{}({}, -{}, {})", runtime.between, rows, np.inf, np.inf)  # no NaN
     program.traps |= source.kind == "f" and dtype.itemsize < source.itemsize

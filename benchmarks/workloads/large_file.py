@@ -4,7 +4,7 @@ Each step runs in a new process, whose private memory (resident, and not backed 
 sampled every 10 ms. Iterating is one shuffled epoch of the NumPy loader. Opening is timed with
 pyarrow already imported, and includes fetching one row. Growth is the time for a byte of the whole
 file over that for a byte of a tenth of it, so 1 is linear. The files need 9 GB of disk, and are
-read into the page cache before each step. Without that, opening took up to 0.3 s here.
+read into the page cache before each step. Without that, opening took up to 0.21 s here.
 """
 
 import contextlib

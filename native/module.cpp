@@ -72,6 +72,7 @@ NB_MODULE(_native, module) {
       .def_prop_ro("value", &Fingerprint::value);
   module.def("best_fit", &best_fit);
   module.def("lookup", &lookup);
+  module.def("pad_ints", &pad_ints);
   module.def("permute", &permute);
   module.def("randperm", &randperm);
   module.def("write_image", &write_image);

@@ -143,4 +143,32 @@ nb::list Sequences::strings(nb::handle indices, bool decode) const {
   return out;
 }
 
+nb::tuple pad_ints(const nb::list& lists) {
+  const npy_intp count = lists.size();
+  nb::object lengths = empty(dtype_of(NPY_INT64), {count});
+  int64_t* length = data_of<int64_t>(lengths);
+  int64_t width = 0;
+  for (npy_intp row = 0; row < count; ++row) {
+    PyObject* list = PyList_GET_ITEM(lists.ptr(), row);
+    if (!PyList_CheckExact(list)) throw nb::type_error("each row must be a list");
+    width = std::max(width, length[row] = PyList_GET_SIZE(list));
+  }
+  nb::object values = empty(dtype_of(NPY_INT64), {count, width});
+  int64_t* to = data_of<int64_t>(values);
+  for (npy_intp row = 0; row < count; ++row, to += width) {
+    // Allocating may have let another thread in.
+    PyObject* list = nb::object(lists[row]).ptr();
+    if (!PyList_CheckExact(list) || PyList_GET_SIZE(list) != length[row])
+      throw nb::value_error("a row has changed");
+    for (int64_t step = 0; step < length[row]; ++step) {
+      PyObject* number = PyList_GET_ITEM(list, step);
+      if (!PyLong_CheckExact(number)) throw nb::type_error("the rows must hold ints");
+      to[step] = PyLong_AsLongLong(number);
+      if (to[step] == -1 && PyErr_Occurred()) throw nb::python_error();
+    }
+    std::fill(to + length[row], to + width, 0);
+  }
+  return nb::make_tuple(values, lengths);
+}
+
 }  // namespace batchline

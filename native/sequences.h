@@ -35,4 +35,7 @@ class Sequences {
   std::vector<int64_t> ends_;
 };
 
+// Python lists of ints as the rows of one array, filled up with zeros, and their lengths.
+nb::tuple pad_ints(const nb::list& lists);
+
 }  // namespace batchline

@@ -110,6 +110,9 @@ def best_fit(sizes: ArrayLike, capacity: int, /) -> NDArray[np.int64]:
 def lookup(items: list[int], indices: ArrayLike, /) -> NDArray[np.int64]:
     """The ints at `indices` of a list. Any other item is a TypeError."""
 
+def pad_ints(lists: list[list[int]], /) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Lists of ints, padded with zeros, and their lengths. Any other type is a TypeError."""
+
 def permute(size: int, key: int, positions: ArrayLike, /) -> NDArray[np.int64]:
     """What the permutation of `range(size)` chosen by the 64-bit `key` holds at `positions`."""
 

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from batchline.diagnostics.hazards import Concern
+from batchline.diagnostics.outline import Outline
 from batchline.diagnostics.report import Report
 from batchline.errors import Skipped, name_samples, warn
 from batchline.kernels import usable_cores
@@ -21,11 +22,11 @@ class Route(NamedTuple):
     """How and where an epoch's batches are made.
 
     Attributes:
-        declined: Why they are not gathered whole, if they are not.
+        outline: Given unless they are taken from a source.
     """
 
     work: Work
-    declined: str | None
+    outline: Outline | None
     executor: str = "inline"
     workers: int = 0
 
@@ -46,14 +47,15 @@ class Monitor:
     def note_route(self, route: Route, *, transformed: bool, bucketed: bool) -> None:
         report = self.report
         report.executor, report.workers = route.executor, route.workers
-        report.path, report.reason = _PATHS[route.work], None
+        report.path, report.reason, report._outline = _PATHS[route.work], None, None
         pure = route.work is Work.GATHER and not transformed
         report._note_setting(pure, bucketed, usable_cores())
-        if route.declined:
-            self.note_declined(route.declined)
+        if route.outline:
+            self.note_outline(route.outline)
 
-    def note_declined(self, reason: str) -> None:
-        self.report.path, self.report.reason = "one sample at a time", reason
+    def note_outline(self, outline: Outline) -> None:
+        report = self.report
+        report.path, report.reason, report._outline = outline.path, outline.reason, outline
 
     def note_concerns(self, concerns: Iterable[Concern]) -> None:
         for topic, message, sign in concerns:

@@ -3,6 +3,10 @@
 import textwrap
 from dataclasses import dataclass
 
+from batchline.diagnostics.outline import Outline
+
+_WORKER_WORTHY_SECONDS = 2e-3  # a quicker batch costs about as much to hand over as to make
+
 
 @dataclass(repr=False)
 class Report:
@@ -35,9 +39,15 @@ class Report:
     _pure: bool = False
     _bucketed: bool = False
     _cores: int = 1
+    _outline: Outline | None = None
 
     def _note_setting(self, pure: bool, bucketed: bool, cores: int) -> None:
         self._pure, self._bucketed, self._cores = pure, bucketed, cores
+
+    @property
+    def program(self) -> str | None:
+        """What is batched, and which lines still run for each sample. None if there is no program."""
+        return str(self._outline or "") or None
 
     @property
     def waiting_share(self) -> float:
@@ -66,11 +76,23 @@ class Report:
             return f"Nothing to tune: a faster loader could save at most {self.waiting_share:.1%}."
         if self._pure:
             return "Loading is only copying. A larger batch_size spreads its fixed cost further."
-        if self.waiting_seconds / self.batches < 5e-4 and self.reason:
+        wait, lines = (
+            self.waiting_seconds / self.batches,
+            self._outline and self._outline.each_sample,
+        )
+        if wait < 5e-4 and self.reason and not lines:
             return "Samples are cheap, so Python is the cost. Put the data in a batchline.Table."
-        if self.workers < self._cores:
-            more = min(self._cores, 2 * self.workers or 4)
+        more = min(self._cores, 2 * self.workers or 4)
+        workers_help = self.workers < self._cores and (
+            self.workers or wait >= _WORKER_WORTHY_SECONDS
+        )
+        if lines and self.executor != "threads":
+            otherwise = f" Otherwise, try num_workers={more}." if workers_help else ""
+            return f"{lines[0].where} runs for each sample. {lines[0].hint}{otherwise}"
+        if workers_help:
             return f"The loop waits for data. Try num_workers={more}."
+        if self.workers < self._cores:
+            return "Batches come too quickly for workers to help. Try a larger batch_size."
         if self.executor == "threads" and self.reason:
             return "The threads may be waiting for the GIL. Try executor='processes'."
         return (
@@ -92,7 +114,7 @@ class Report:
             else None,
             "advice": self.advice,
         }
-        return "\n".join(
+        filled = [
             textwrap.fill(
                 text,
                 88,
@@ -103,4 +125,7 @@ class Report:
             )
             for name, text in lines.items()
             if text
-        )
+        ]
+        if program := self.program:  # which has code in it, and so is not wrapped
+            filled.insert(-1, "program  " + textwrap.indent(program, " " * 9).lstrip())
+        return "\n".join(filled)

@@ -43,9 +43,15 @@ class Inline:
     random draws fall where torch's do even though the workers are bypassed.
     """
 
-    def __init__(self, tasks: Iterator[Task], fetcher: Fetcher, lookahead: int = 0) -> None:
+    def __init__(
+        self,
+        tasks: Iterator[Task],
+        fetcher: Fetcher,
+        lookahead: int = 0,
+        fetch: Callable[[Task], Any] | None = None,
+    ) -> None:
         self._tasks = _drawn_ahead(deque(islice(tasks, lookahead)), tasks) if lookahead else tasks
-        self._shortcut, self._fetch = fetcher.shortcut(), fetcher.fetch
+        self._shortcut, self._fetch = fetcher.shortcut(), fetch or fetcher.fetch
         self.can_run_ahead = fetcher.epoch.seeded or lookahead > 0
 
     def next(self) -> tuple[Task, Any]:

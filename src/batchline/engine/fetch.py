@@ -1,6 +1,7 @@
 """Making one batch from one task, wherever that happens."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -10,9 +11,10 @@ import numpy as np
 
 from batchline.diagnostics import mismatch
 from batchline.diagnostics.hazards import Concern
-from batchline.engine.spec import Epoch, Recipe
+from batchline.diagnostics.outline import Outline
+from batchline.engine.spec import BatchProgram, Epoch, Recipe, SlowWay
 from batchline.errors import Skipped, annotate, name_samples, unpickle_skipped
-from batchline.generators import global_generators
+from batchline.generators import global_generators, preserved_globals
 from batchline.kernels import Indices, checked_rows
 from batchline.seeding import WHOLE_BATCH, RngContext, derive_key
 from batchline.signature import Stamp
@@ -47,7 +49,7 @@ class Result:
     Attributes:
         task: What the batch really holds, if not what was asked for.
         ended: There is no batch: this worker's stream is over.
-        declined: Why gathering gave way to single samples.
+        outline: How batches are made from now on, if that has changed.
         files: Those that were read for it, if it was made before its epoch began.
     """
 
@@ -56,7 +58,7 @@ class Result:
     skipped: list[Skipped] = field(default_factory=list)
     concerns: list[Concern] = field(default_factory=list)
     ended: bool = False
-    declined: str | None = None
+    outline: Outline | None = None
     reading: Reading | None = None
     files: dict[str | bytes, Stamp] = field(default_factory=dict)
 
@@ -70,11 +72,14 @@ class Fetcher:
 
     Attributes:
         wrapped: The dataset as a source. None if it is read sample by sample, as `declined` says.
+        program: What may yet make such batches more quickly.
         collates_itself: Whether collation is free of the user's code.
     """
 
     wrapped: Wrapped | None
     declined: str | None
+    program: BatchProgram | None = None
+    _told: Outline | None = None
     _take: Callable[[Indices], Any]
 
     def __init__(self, recipe: Recipe, epoch: Epoch, place: Place, like: "Fetcher | None") -> None:
@@ -86,6 +91,8 @@ class Fetcher:
         self.collates_itself = custom is None or (recipe.batched and type(custom) is PadCollate)
         if like is not None and like.wrapped is not None:
             self.wrapped, self.declined, self._take = like.wrapped, None, like._take
+        elif like is not None and like.program is not None:
+            self.wrapped, self.declined, self.program = None, like.declined, like.program
         else:
             self._look_at_dataset()
 
@@ -100,9 +107,24 @@ class Fetcher:
             self.wrapped, self._take = self._backend.wrap(recipe.dataset)
         except Declined as reason:
             self.declined = str(reason)
+            if recipe.batched and not (recipe.stream or recipe.skipping):
+                self.program = self._backend.program(recipe.dataset, recipe.collate_fn)
+
+    @property
+    def outline(self) -> Outline | None:
+        if self.program:
+            return self.program.outline
+        return Outline(self.declined) if self.declined else None
 
     def freeze(self) -> bool:
         """Go on gathering from what the dataset holds now. False if it cannot be gathered."""
+        if self.program:
+            if not self.program.is_checked:  # which it can be only until then
+                rows = np.arange(min(len(self.recipe.dataset), _TRIAL_ROWS))
+                with preserved_globals(), suppress(Exception):
+                    self.load(rows, [0] * len(rows))
+            self.program.freeze()
+            return self.program.is_light
         assert self.wrapped is not None
         try:
             if self.work is Work.GATHER:  # a vectorised dataset is checked while it can be
@@ -118,12 +140,17 @@ class Fetcher:
     @property
     def work(self) -> Work:
         """What reading and collating involve. The transform is not counted."""
-        return Work.USER if self.wrapped is None else self.wrapped.work
+        if self.wrapped is not None:
+            return self.wrapped.work
+        is_copying = self.program and self.program.is_light and not self.program.draws
+        return Work.GATHER if is_copying else Work.USER
 
     def shortcut(self) -> Callable[[Keys], Any]:
         """A function from keys to the whole batch, or to None where it takes `fetch`."""
-        if self.wrapped is None or self.work is not Work.GATHER or self._transform is not None:
+        if self.work is not Work.GATHER or self._transform is not None:
             return lambda keys: None
+        if self.wrapped is None:
+            return self.program.gather  # type: ignore[union-attr]
         return self._backend.kernel(self.wrapped) or self._gather
 
     def _gather(self, keys: Keys) -> Any:
@@ -162,6 +189,8 @@ class Fetcher:
 
     def load(self, keys: Keys, positions: Sequence[int]) -> Any:
         """The collated batch of `keys`: bare, or in a `Result`."""
+        if self.program and not self.program.is_idle:
+            return self._load_by(self.program, keys, positions)
         declined = None
         with self.context(positions) as context:
             if self.wrapped is not None:
@@ -183,8 +212,16 @@ class Fetcher:
                 result = self.collate(self.read(keys, context), keys, context)
         if declined:
             result = result_of(result)
-            result.declined = declined
+            result.outline = Outline(declined)
         return result
+
+    def _load_by(self, program: BatchProgram, keys: Keys, positions: Sequence[int]) -> Any:
+        with self.context(positions) as context:
+            batch = program.load(keys, slow := _SlowWay(self, keys, context))
+        if (outline := program.outline) is self._told and not slow.concerns:
+            return batch
+        self._told = outline
+        return Result(batch, concerns=slow.concerns, outline=outline)
 
     def context(self, positions: Sequence[int]) -> RngContext:
         return RngContext(self.epoch.key, positions or [0])
@@ -214,7 +251,11 @@ class Fetcher:
         return self._blaming("__getitems__", keys, self.recipe.dataset.__getitems__, given)
 
     def read(
-        self, keys: list[Any], context: RngContext, failed: dict[int, Exception] | None = None
+        self,
+        keys: list[Any],
+        context: RngContext,
+        failed: dict[int, Exception] | None = None,
+        get: Callable[[Any], Any] | None = None,
     ) -> list[Any]:
         """The samples at `keys`. With `failed`, those that raise are put there, by row."""
         dataset, samples = self.recipe.dataset, []
@@ -224,7 +265,7 @@ class Fetcher:
             if seed:
                 seed(row)
             try:
-                samples.append(dataset[key])
+                samples.append(get(key) if get else dataset[key])
             except Exception as error:
                 if failed is None:
                     raise blamed(error, "__getitem__", [key])  # noqa: B904
@@ -265,6 +306,31 @@ class Fetcher:
             raise
         except Exception as error:
             raise blamed(error, stage, keys)  # noqa: B904
+
+
+class _SlowWay(SlowWay):
+    def __init__(self, fetcher: Fetcher, keys: Keys, context: RngContext) -> None:
+        self._fetcher, self._keys, self._context = fetcher, keys, context
+        self._is_seeded = False  # `__getitems__` and the `collate_fn` share one seeding
+        self.concerns: list[Concern] = []
+
+    def read(self, get: Callable[[Any], Any] | None = None) -> Any:
+        fetcher = self._fetcher
+        if not fetcher._getitems:
+            return fetcher.read(key_list(self._keys), self._context, get=get)
+        self._is_seeded = True
+        return fetcher._read_batch(self._keys, self._context)
+
+    def collate(self, samples: Any) -> Any:
+        keys = key_list(self._keys)
+        result = result_of(self._fetcher.collate(samples, keys, self._context, not self._is_seeded))
+        self.concerns += result.concerns
+        return result.batch
+
+    def collate_with(self, function: Callable[..., Any], *args: Any) -> Any:
+        if self._fetcher._seeds and not self._is_seeded:
+            self._context.seed_globals()
+        return self._fetcher._blaming("collate_fn", self._keys, lambda _: function(*args), None)
 
 
 def blamed(error: Exception, stage: str, keys: Any, reason: str = "") -> Exception:

@@ -129,8 +129,8 @@ class LoaderIterator:
         if type(batch) is Result:
             result, task, batch = batch, batch.task or task, batch.batch
             self._monitor.note_concerns(result.concerns)
-            if result.declined:
-                self._monitor.note_declined(result.declined)
+            if result.outline:
+                self._monitor.note_outline(result.outline)
             if result.ended:
                 raise StopIteration
             if result.skipped:

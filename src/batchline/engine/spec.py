@@ -4,15 +4,59 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from batchline.audience import Announcement, Audience
+from batchline.diagnostics.outline import Outline
 from batchline.engine.options import LoaderOptions, Where
 from batchline.executors.base import Allocate
 from batchline.kernels import Indices
 from batchline.order import Order
 from batchline.sources.wrapped import Wrapped
-from batchline.steps import Batching
+from batchline.steps import Batching, Keys
+
+
+class SlowWay(Protocol):
+    """How one batch is made without a program. Each step seeds, and names samples in its errors."""
+
+    def read(self, get: Callable[[Any], Any] | None = None) -> Any:
+        """The samples. `get` stands in for the dataset's `__getitem__`."""
+
+    def collate(self, samples: Any) -> Any: ...
+
+    def collate_with(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls `function` as the `collate_fn` would be called."""
+
+
+class BatchProgram(Protocol):
+    """One epoch's quicker way to do `collate_fn([dataset[key] for key in keys])`."""
+
+    @property
+    def outline(self) -> Outline: ...
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has nothing to offer."""
+
+    @property
+    def is_light(self) -> bool:
+        """Whether it is quick, and runs none of the user's code once it `is_checked`."""
+
+    @property
+    def draws(self) -> bool:
+        """Whether a light one takes numbers from the global generators."""
+
+    @property
+    def is_checked(self) -> bool: ...
+
+    def freeze(self) -> None:
+        """Go on with the objects that the dataset and the `collate_fn` hold now."""
+
+    def gather(self, keys: Keys) -> Any:
+        """The batch, if it takes no seeding and nothing goes wrong. Else None."""
+
+    def load(self, keys: Keys, slow: SlowWay) -> Any:
+        """The batch, or torch's error. Any effect of the user's code happens once."""
 
 
 class Backend(ABC):
@@ -37,6 +81,10 @@ class Backend(ABC):
     @abstractmethod
     def kernel(self, wrapped: Wrapped) -> Callable[[Any], Any] | None:
         """The kernel's `take` for `wrapped`, if its batches need no converting."""
+
+    def program(self, dataset: Any, collate_fn: Any) -> BatchProgram | None:
+        """For a dataset that cannot be wrapped, or that has a `collate_fn`."""
+        return None
 
     def enter_worker(self, worker: int, count: int, seed: int, dataset: Any) -> None:  # noqa: B027
         """Set up a worker process."""
@@ -108,10 +156,10 @@ class Spec:
         """Whether workers that were started for `other` can serve this spec."""
         waiting: dict[str, Any] = {"timeout": 0, "in_order": True}  # which only the loader does
         ours, theirs = ((*x.recipe, *x.workers._replace(**waiting)) for x in (self, other))
-        return all(map(_same, ours, theirs))
+        return all(map(same, ours, theirs))
 
 
-def _same(first: object, second: object) -> bool:
+def same(first: object, second: object) -> bool:
     comparable = isinstance(first, int | float | str | MethodType | Backend)
     return first is second or (comparable and type(first) is type(second) and first == second)
 

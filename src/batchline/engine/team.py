@@ -5,12 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from batchline.diagnostics.monitor import Route
+from batchline.diagnostics.outline import Outline
 from batchline.engine.feeds import Feed, Inline, Prefetch
 from batchline.engine.fetch import Fetcher, Place
 from batchline.engine.schedule import Agenda
 from batchline.engine.spec import Epoch, Recipe, Spec
 from batchline.engine.streams import NO_INDICES, StreamFeed, StreamOrder, is_running
-from batchline.engine.worker import LoadingJob, open_fetcher
+from batchline.engine.worker import InTurns, LoadingJob, open_fetcher
 from batchline.executors.base import Executor
 from batchline.generators import preserved_globals
 from batchline.sources.base import Work
@@ -67,10 +68,13 @@ class Team:
                 self._frozen = fetcher
             else:
                 kind = "processes"
-        self.route = Route(fetcher.work, fetcher.declined)
+        self.route = Route(fetcher.work, fetcher.outline)
         if kind != "inline":
             return self._prefetch(kind, workers.number, recipe, epoch, agenda.tasks)
         lookahead = workers.number * (workers.prefetch_factor or 0)
+        if bypassed and fetcher.work is Work.USER and not epoch.seeded:
+            fetch = InTurns(fetcher.fetch, self._base_seed, workers.number)
+            return Inline(agenda.tasks, fetcher, lookahead, fetch)
         return Inline(agenda.tasks, fetcher, lookahead)
 
     def _choose(self, fetcher: Fetcher, epoch: Epoch) -> str:
@@ -79,8 +83,13 @@ class Team:
             return "inline"
         if workers.executor != "auto":
             return self._named_kind()
-        if fetcher.work is Work.USER or self.spec.recipe.transform or workers.init_fn:
+        if self.spec.recipe.transform or workers.init_fn:
             return "processes"
+        if fetcher.work is Work.USER:
+            # A persistent worker's generators go on from batches that it made in vain.
+            is_foreseen = epoch.seeded or (workers.in_order and not workers.persistent)
+            only_draws = fetcher.program and fetcher.program.is_light
+            return "inline" if only_draws and is_foreseen else "processes"
         if fetcher.work is Work.DECODE:
             return "threads"
         large = _row_bytes(fetcher) * epoch.batching.size >= _THREAD_WORTHY_BYTES
@@ -94,7 +103,7 @@ class Team:
 
     def _stream_feed(self, agenda: Agenda) -> Feed:
         recipe, number, epoch = self.spec.recipe, self.spec.workers.number, agenda.epoch
-        kind, self.route = self._named_kind(), Route(Work.USER, NO_INDICES)
+        kind, self.route = self._named_kind(), Route(Work.USER, Outline(NO_INDICES))
 
         def read(recipe: Recipe, kind: str, readers: int) -> Feed:
             if kind == "inline":

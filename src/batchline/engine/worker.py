@@ -1,6 +1,7 @@
 """What a worker does: set itself up as torch's would, then answer tasks."""
 
 import random
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from batchline.engine.skipping import SkippingFetcher
 from batchline.engine.spec import Epoch, Recipe
 from batchline.engine.stream_fetch import StreamFetcher, Transformer
 from batchline.executors.base import WorkerContext
+from batchline.generators import States, global_generators, preserved_globals
 from batchline.seeding import derive_key
 from batchline.signature import files_read
 from batchline.steps import Task
@@ -115,11 +117,38 @@ class _Worker:
                 yield from hazards.repeated_stream(result.batch, self._epoch.key)
 
 
-def _seed_process(base_seed: int, worker: int) -> None:
+class InTurns:
+    """Fetches in this process, under the global generators of each of torch's workers in turn."""
+
+    def __init__(self, fetch: Callable[[Task], Any], base_seed: int, workers: int) -> None:
+        self._fetch, self._states = fetch, deque[States]()
+        with preserved_globals():
+            for worker in range(workers):
+                _seed_generators(base_seed, worker)
+                self._states.append(global_generators().save())
+
+    def __call__(self, task: Task) -> Any:
+        generators = global_generators()
+        outside = generators.save()
+        generators.restore(self._states.popleft())
+        try:
+            return self._fetch(task)
+        finally:
+            self._states.append(generators.save())
+            generators.restore(outside)
+
+
+def _seed_generators(base_seed: int, worker: int) -> None:
     """Give the global generators the seeds that they would have in torch's worker."""
     random.seed(base_seed + worker)
     words = [worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
     np.random.seed(np.random.SeedSequence(words).generate_state(4))
     if torch := loaded_torch():
+        torch.default_generator.manual_seed(base_seed + worker)
+
+
+def _seed_process(base_seed: int, worker: int) -> None:
+    _seed_generators(base_seed, worker)
+    if torch := loaded_torch():
         torch.set_num_threads(1)
-        torch.manual_seed(base_seed + worker)
+        torch.manual_seed(base_seed + worker)  # those of its devices too

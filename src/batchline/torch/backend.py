@@ -11,10 +11,11 @@ from torch.utils.data import default_collate, default_convert
 from torch.utils.data._utils import collate as stock
 from torch.utils.data._utils import worker as stock_worker
 
-from batchline.engine.spec import Backend
+from batchline.engine.spec import Backend, BatchProgram, same
 from batchline.executors.base import Allocate
 from batchline.kernels import Indices, checked_rows
 from batchline.sources.base import Rows, Source, takes_batches
+from batchline.sources.pad_collate import PadCollate
 from batchline.sources.wrapped import Declined, Wrapped, parts_of
 from batchline.structure import to_tensors
 from batchline.tensors import is_plain_tensor
@@ -36,7 +37,13 @@ def collate(samples: Any) -> Any:
 
 
 class Programs(dict[int, Any]):
-    """A loader's analyses of its datasets, by their ids. They stay in their process."""
+    """A loader's analyses of its datasets, by their ids. They stay in their process.
+
+    Attributes:
+        pipeline: That of its dataset and its `collate_fn` together.
+    """
+
+    pipeline: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Programs, ()
@@ -79,6 +86,20 @@ class Tensors(Backend):
 
     def kernel(self, wrapped: Wrapped) -> Callable[[Any], Any] | None:
         return wrapped.gather.take if wrapped.gather else None
+
+    def program(self, dataset: Any, collate_fn: Any) -> BatchProgram | None:
+        if not self.vectorize or isinstance(collate_fn, PadCollate):
+            return None
+        if any(isinstance(part, Source) for part in parts_of(dataset)) or _collation_is_extended():
+            return None
+        from batchline.torch.vectorize.pipeline import Kept, Pipeline
+
+        kept = self.programs.pipeline
+        if kept and kept.dataset is dataset and same(kept.collate_fn, collate_fn):
+            kept.begin_epoch()
+        else:
+            kept = self.programs.pipeline = Kept(dataset, collate_fn)
+        return Pipeline(kept)
 
     def _vectorized(self, dataset: Any) -> Source:
         if not self.vectorize:

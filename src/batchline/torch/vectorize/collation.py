@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 from batchline.torch.vectorize import containers, outside
 from batchline.torch.vectorize.conversions import dense, from_lists
@@ -13,11 +15,15 @@ from batchline.torch.vectorize.values import (
     TEXTS,
     Declined,
     ObjectRows,
+    RaggedRows,
+    Unread,
     Value,
     describe,
     is_namedtuple,
     type_of,
 )
+
+_SMALL_ARRAY_BYTES = 4096
 
 
 class Collation:
@@ -25,17 +31,27 @@ class Collation:
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._taken = {INDEX.name}
+        self._taken: set[str] = program.once(Collation, lambda: {INDEX.name})
 
     def of(self, value: Value, *, in_sequence: bool = False) -> Code:
         program, kind = self._program, type_of(value)
+        if (
+            isinstance(value, ObjectRows)
+            and (program.closed or program.ragged)
+            and _is_bulky(value)
+        ):
+            return Code(program.whole("{}({})", default_collate, value).name)
+        if isinstance(value, RaggedRows) and kind is list:
+            return program.code("[{}(e.copy()) for e in {}.even().T]", torch.from_numpy, value)
+        if isinstance(value, RaggedRows):
+            return program.code("{}({}.even())", torch.from_numpy, value)
         if kind in ARRAYS | NUMBERS:
             rows = dense(program, value)
             owner = rows.owner or rows.name
             template = "{}({}.copy())" if owner in self._taken else "{}({})"
             self._taken.add(owner)
             return program.code(template, torch.from_numpy, rows)
-        if kind in TEXTS:
+        if kind in TEXTS and not isinstance(value, Unread):
             is_list = isinstance(value, ObjectRows)
             texts = program.code("{}" if is_list else "[{}] * len(v0)", value)
             return program.code("tuple({})" if in_sequence else "list({})", texts)
@@ -55,26 +71,13 @@ class Collation:
         raise Declined(f"it returns {describe(value)}")
 
 
+def _is_bulky(rows: ObjectRows) -> bool:
+    """Whether these are objects that `default_collate` itself is quickest at."""
+    kind = type(rows.example)
+    if kind is np.ndarray:
+        return bool(rows.example.nbytes > _SMALL_ARRAY_BYTES)
+    return kind not in NUMBERS | TEXTS and kind not in (list, tuple, dict)
+
+
 def _are_many_numbers(example: list[Any]) -> bool:
     return len(example) > 8 and len(kinds := set(map(type, example))) == 1 and kinds <= NUMBERS
-
-
-def _bits(tensor: torch.Tensor) -> Any:
-    return tensor.numpy().view(f"u{tensor.itemsize}")
-
-
-def identical(ours: Any, theirs: Any) -> bool:
-    """Whether two batches agree in containers, dtypes, shapes, layout and every bit."""
-    if type(ours) is not type(theirs):
-        return False
-    if isinstance(ours, torch.Tensor):
-        return (
-            (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-            and ours.is_contiguous() == theirs.is_contiguous()
-            and bool((_bits(ours) == _bits(theirs)).all())
-        )
-    if isinstance(ours, dict):
-        return identical([*ours.items()], [*theirs.items()])
-    if isinstance(ours, list | tuple):
-        return len(ours) == len(theirs) and all(map(identical, ours, theirs))
-    return bool(ours == theirs)

@@ -1,13 +1,15 @@
 """Rules for Python's own containers and builtins."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, KeysView, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from batchline.torch.vectorize import frames, outside, runtime
-from batchline.torch.vectorize.conversions import dense, objects
+from batchline.torch.vectorize.conversions import dense, may_be_ragged, objects, ragged
 from batchline.torch.vectorize.indexing import item
 from batchline.torch.vectorize.program import Program
 from batchline.torch.vectorize.values import (
@@ -15,11 +17,18 @@ from batchline.torch.vectorize.values import (
     TEXTS,
     ArrayRows,
     Call,
+    Closure,
     Declined,
+    Each,
     Fixed,
     Lazy,
     ObjectRows,
+    RaggedRows,
+    Super,
+    Unread,
     Value,
+    Varying,
+    Whole,
     describe,
     example_of,
     is_constant,
@@ -33,8 +42,9 @@ def iterate(program: Program, value: Value) -> Iterator[Value]:
     if isinstance(value, Lazy):
         return iter(value.values)
     if not isinstance(value, Fixed | ObjectRows | ArrayRows):
-        if frames.is_pandas(value):
-            raise Declined("it loops over a pandas object")
+        if isinstance(value, Varying | Each | Whole):
+            what = "a pandas object" if frames.is_pandas(value) else describe(value)
+            raise Declined(f"it loops over {what}")
         return iter(value)  # type: ignore[no-any-return]
     if outside.is_dict(value):
         return iter(as_dict(program, value))
@@ -55,7 +65,7 @@ def as_dict(program: Program, value: Value) -> dict[Any, Value]:
     value = outside.unwrapped(program, value)
     if type(value) is dict:
         return value
-    if not outside.is_dict(value):
+    if not outside.is_dict(value) or isinstance(value, Unread):
         raise Declined(f"{describe(value)} is used like a dict")
     if isinstance(value, Fixed):
         keys = outside.keys(program, value.example)
@@ -123,6 +133,10 @@ def contains(program: Program, call: Call) -> bool:
     if is_constant(key) and isinstance(container, Fixed) and outside.is_dict(container):
         program.guard("({} in {}) is {}", key, container.example, key in container.example)
         return key in container.example
+    if isinstance(container, ObjectRows) and outside.is_dict(container):
+        container = as_dict(program, container)
+    elif isinstance(container, Lazy):
+        container = [*container.values] if isinstance(container.values, KeysView) else container
     container = outside.settled(program, container)
     if not (is_constant(key) and (type(container) is dict or is_constant(container))):
         raise Declined("`in` depends on a value of the sample")
@@ -134,6 +148,12 @@ def counts(program: Program, call: Call) -> Value:
     [value] = [outside.unwrapped(program, arg) for arg in call.args]
     if frames.is_pandas(value):
         return frames.length(program, value)
+    if isinstance(value, RaggedRows) or (
+        may_be_ragged(program, value) and type_of(value) is torch.Tensor
+    ):
+        return ArrayRows(
+            len(value.example), program.step("{}.lengths.copy()", ragged(program, value))
+        )
     if not isinstance(value, Fixed | ObjectRows | ArrayRows):
         return len(value)
     if not (
@@ -153,7 +173,9 @@ def checks_type(program: Program, call: Call) -> bool:
     program.insist_on_types(value)
     wanted = torch.Tensor if call.function is torch.is_tensor else outside.settled(program, *rest)
     kinds = example_of(wanted if type(wanted) is tuple else (wanted,))
-    if isinstance(value, Lazy) or any(type(k) not in (type, type(torch.Tensor)) for k in kinds):
+    if isinstance(value, Each) and value.kind:
+        value = value.kind()
+    if isinstance(value, Lazy | Each | Whole | Closure) or not all(map(_is_plain_class, kinds)):
         raise Declined("isinstance is given an iterator, or a class with its own idea of instances")
     answer = issubclass(type_of(value), kinds)
     if isinstance(value, ArrayRows) and value.is_index:
@@ -162,6 +184,35 @@ def checks_type(program: Program, call: Call) -> bool:
         if answer != issubclass(torch.Tensor, kinds) and not program.unwrapping:
             raise Declined("it asks whether the index is a tensor, which depends on the sampler")
     return answer
+
+
+def _is_plain_class(kind: Any) -> bool:
+    return type(kind) in (type, type(torch.Tensor)) or kind is Mapping
+
+
+def checks_callable(program: Program, call: Call) -> bool:
+    """The rule for `callable`."""
+    return callable(*example_of(call.args))
+
+
+def inherits(program: Program, call: Call) -> Super:
+    """The rule for `super`, to which `syntax` has given its arguments."""
+    after, owner = call.args
+    if not (isinstance(after, Fixed) and isinstance(owner, Fixed)):
+        raise Declined("super is given a value of the sample")
+    return Super(after.example, owner.example)
+
+
+def gets(program: Program, call: Call) -> Value:
+    """The rule for `.get()` and `.pop()`, with a constant key."""
+    mapping = call.args[0]
+    if call.function.__name__ == ".pop()" and type(mapping) is not dict:
+        raise Declined("it pops from something other than a dict that it built")
+    key, *default = call.args[1:]
+    if isinstance(mapping, Fixed) and outside.is_dict(mapping):
+        is_there = contains(program, Call(operator.contains, (mapping, key)))
+        return item(program, mapping, key) if is_there else (*default, None)[0]
+    return call.function(as_dict(program, mapping), constant_key(key), *default)
 
 
 def looks_up(program: Program, call: Call) -> Value:
@@ -178,6 +229,8 @@ def looks_up(program: Program, call: Call) -> Value:
 def copies(program: Program, call: Call) -> Value:
     """The rule for `.copy()` on a dict or a list, after which the method may edit it."""
     [value] = call.args
+    if isinstance(value, RaggedRows):
+        return replace(value, example=value.example.copy())
     if type_of(value) not in (dict, list):
         raise Declined(f"it copies {describe(value)}")
     return dict(as_dict(program, value)) if outside.is_dict(value) else [*iterate(program, value)]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from batchline.sources.exact import EXACT_IN_FLOAT
-from batchline.torch.vectorize import outside, runtime
+from batchline.torch.vectorize import outside, runs, runtime
 from batchline.torch.vectorize.program import Program
 from batchline.torch.vectorize.values import (
     ARRAYS,
@@ -22,15 +22,19 @@ from batchline.torch.vectorize.values import (
     Declined,
     Fixed,
     ObjectRows,
+    RaggedRows,
+    Unread,
     Value,
     describe,
     dtype_of,
+    example_of,
     is_constant,
     shape_of,
     type_of,
     wrap,
 )
 
+_RAGGED_COST = 4  # sequences are joined, spread out and padded, and most are shorter than that
 _SEQUENCES = (list, tuple)
 _TYPES = [*NUMBERS, *TENSOR_CLASSES]
 
@@ -42,6 +46,7 @@ def size_in_bytes(example: Any) -> int:
 def objects(program: Program, example: Any, template: str, *parts: Any) -> ObjectRows:
     """The list that a step makes, checked to hold nothing but the example's type."""
     made = program.code(template, *parts)
+    program.stores.append(example)
     kinds = program.once(type(example), lambda: frozenset({type(example)}))
     return ObjectRows(example, program.step("{}({}, {})", runtime.alike, made, kinds))
 
@@ -52,6 +57,10 @@ def dense(program: Program, value: Value) -> ArrayRows:
         return value
     if isinstance(value, ObjectRows) and value.packed:
         return ArrayRows(value.example, value.packed)
+    if isinstance(value, RaggedRows) and type_of(value) in ARRAYS:
+        return ArrayRows(value.example, program.step("{}.even({})", value, len(value.example)))
+    if isinstance(value, Unread):
+        raise Declined(f"it uses {describe(value)} that cannot be read for a whole batch")
     example = value.example if isinstance(value, Fixed | ObjectRows) else value
     dtype, shape, work = dtype_of(example), shape_of(example), size_in_bytes(example)
     if not isinstance(value, ObjectRows):
@@ -68,6 +77,64 @@ def dense(program: Program, value: Value) -> ArrayRows:
     if isinstance(value, ObjectRows) and len(shape) > 1:
         program.stacked.append(value)
     return ArrayRows(example, name)
+
+
+def ragged(program: Program, value: Value) -> RaggedRows:
+    """Any flat list of numbers, or array or tensor with axes, with a sequence for each sample."""
+    if isinstance(value, RaggedRows):
+        return value
+    example = example_of(value)
+    if type(example) is list and isinstance(value, ObjectRows):
+        kinds = set(map(type, example))
+        if len(kinds) != 1 or not kinds <= NUMBERS:
+            raise Declined("a stored list is empty, or does not hold numbers of one type")
+        name = program.step("{}({}, {})", runs.of_lists, value, *kinds)
+        return RaggedRows(example, name, np.dtype(*kinds))
+    dtype, shape = dtype_of(example), shape_of(example)
+    if not shape:
+        raise Declined("a number is used as a sequence")
+    if not isinstance(value, ObjectRows):
+        name = program.step("{}({})", runs.of_rows, dense(program, value))
+    elif type(example) is torch.Tensor:
+        outside.require_plain(example)
+        parts = runs.of_tensors, value, example.dtype, shape[1:]
+        name = program.step("{}({}, {}, {})", *parts, work=_RAGGED_COST * size_in_bytes(example))
+    else:
+        parts = runs.of_arrays, value, dtype, shape[1:]
+        name = program.step("{}({}, {}, {})", *parts, work=_RAGGED_COST * size_in_bytes(example))
+    return RaggedRows(example, name, dtype)
+
+
+def may_be_ragged(program: Program, value: Value) -> bool:
+    if isinstance(value, ObjectRows) and program.ragged:
+        example = value.example
+        if type(example) is list:
+            return bool(example) and type(example[0]) in NUMBERS
+        return type(example) in ARRAYS and bool(example.ndim)
+    return isinstance(value, RaggedRows)
+
+
+def cast_runs(
+    program: Program, rows: RaggedRows, dtype: np.dtype[Any], *, singly: bool = False
+) -> RaggedRows:
+    """As `cast`. The example is left as it is."""
+    if rows.dtype == dtype:
+        return rows
+    values = ArrayRows(np.empty(1, rows.dtype), program.step("{}.values", rows))
+    made = cast(program, values, dtype, singly=singly)
+    return RaggedRows(
+        rows.example, program.step("{}({}, {}.lengths)", runs.Runs, made, rows), dtype
+    )
+
+
+def _convert_runs(program: Program, call: Call) -> RaggedRows:
+    rows, example = ragged(program, call.args[0]), call.example()
+    is_list = type(rows.example) is list
+    if is_list:  # an empty one becomes an array of floats
+        program.step("{}({}.lengths.all(), {})", runtime.require, rows, "a list is empty")
+    if shape_of(example) != np.shape(rows.example) or not len(example):
+        raise Declined("a conversion changes a sequence's shape, or the first one is empty")
+    return replace(cast_runs(program, rows, dtype_of(example), singly=is_list), example=example)
 
 
 def cast(
@@ -141,7 +208,7 @@ def with_constant_options(program: Program, call: Call) -> Call:
 def converts(program: Program, call: Call) -> Value:
     """The rule for an operation that keeps each number, in whatever type and dtype it chooses."""
     call = with_constant_options(program, call)
-    _require_cpu(call)
+    require_cpu(call)
     source = outside.settled(program, call.args[0])
     call = replace(call, args=(source, *call.args[1:]))
     if is_constant(source):
@@ -154,6 +221,10 @@ def converts(program: Program, call: Call) -> Value:
         if call.args[1:] or call.options:
             raise Declined("text is parsed with options")
         return objects(program, call.example(), "[*map({}, {})]", call.function, source)
+    if type_of(source) is not torch.Tensor and call.function not in NUMBERS:
+        program.note("conversion to arrays and tensors")
+    if may_be_ragged(program, source) and call.function not in NUMBERS:
+        return _convert_runs(program, call)
     if type_of(source) in _SEQUENCES and call.function is not bool:
         return _from_sequence(program, call)
     rows = dense(program, source)
@@ -172,11 +243,26 @@ def constructs(program: Program, call: Call) -> Value:
 def creates(program: Program, call: Call) -> Value:
     """The rule for a function of constants alone, such as `torch.ones`."""
     call = with_constant_options(program, replace(call, args=(None, *call.args)))
-    _require_cpu(call)
+    require_cpu(call)
     return wrap(replace(call, args=call.args[1:]).example())
 
 
-def _require_cpu(call: Call) -> None:
+def fills(program: Program, call: Call) -> Value:
+    """The rule for `ones_like` and `zeros_like`."""
+    call = with_constant_options(program, call)
+    require_cpu(call)
+    if call.args[1:] or call.options.keys() - {"dtype"}:
+        raise Declined("an array is made like another, with options other than its dtype")
+    source, example = call.args[0], call.example()
+    fill = int(call.function.__name__ == "ones_like")
+    if not may_be_ragged(program, source):
+        dense(program, source)
+        return wrap(example)
+    rows = _convert_runs(program, call)
+    return replace(rows, name=program.step("{}.filled({})", rows, fill))
+
+
+def require_cpu(call: Call) -> None:
     """Checked before the operation is tried, since starting a GPU would break forked workers."""
     places = [call.options["device"]] if call.options.get("device") is not None else []
     if call.function is torch.as_tensor or type_of(call.args[0]) is torch.Tensor:
@@ -206,8 +292,13 @@ def _leaves(value: Value) -> list[Value]:
     return [value]
 
 
-def from_lists(program: Program, lists: ObjectRows) -> ArrayRows:
+def from_lists(program: Program, lists: Value) -> ArrayRows:
     """Stored lists of numbers. All leaves must be of one type, which settles the dtype."""
+    if isinstance(lists, RaggedRows) and lists.example:
+        name = program.step("{}.even({})", lists, len(lists.example))
+        return ArrayRows(np.array(lists.example, lists.dtype), name)
+    if not isinstance(lists, ObjectRows):
+        raise Declined(f"{describe(lists)} cannot be made an array for a whole batch")
     kinds = frozenset(map(type, _leaves(lists.example)))
     if len(kinds) != 1 or not kinds <= NUMBERS:
         names = " and ".join(sorted(kind.__name__ for kind in kinds)) or "nothing"

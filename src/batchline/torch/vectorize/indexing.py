@@ -19,12 +19,16 @@ from batchline.torch.vectorize.values import (
     INT64,
     NUMBERS,
     NUMPY_ARRAYS,
+    PYTHON_NUMBERS,
     TEXTS,
     ArrayRows,
     Call,
     Declined,
     Fixed,
     ObjectRows,
+    OneRow,
+    RaggedRows,
+    Unread,
     Value,
     describe,
     dtype_of,
@@ -50,13 +54,36 @@ def indexes(program: Program, call: Call) -> Value:
     store, key = call.args[0], outside.settled(program, call.args[1])
     if isinstance(store, Fixed) and type_of(store) in ARRAYS:
         return _from_array(program, store, key)
+    if isinstance(store, RaggedRows):
+        return _from_runs(program, store, key)
     if isinstance(store, ArrayRows):
         return _from_rows(program, store, key)
+    if isinstance(store, OneRow) and type(key) is int and key == 0:
+        return store.row
+    if isinstance(store, Unread | OneRow):
+        raise Declined(f"it indexes {describe(store)} that cannot be read for a whole batch")
     if is_constant(key) and not isinstance(store, ObjectRows):
         return _constant_item(program, store, key)
     if is_constant(store) or isinstance(store, Fixed | ObjectRows):
         return each(program, store, key)
     raise Declined("a container built in the method is indexed by a value of the sample")
+
+
+def _from_runs(program: Program, rows: RaggedRows, key: Value) -> Value:
+    bounds = (key.start or 0, key.stop) if type(key) is slice and key.step is None else ()
+    if bounds and {*map(type, bounds)} <= {int, type(None)} and bounds[0] >= 0:
+        name = program.step("{}.cut({}, {})", rows, *bounds)
+        return replace(rows, example=rows.example[key], name=name)
+    if type_of(rows) is list:
+        return each(program, listed(program, rows), key)
+    return _from_rows(program, dense(program, rows), key)
+
+
+def listed(program: Program, rows: RaggedRows) -> ObjectRows:
+    """Lists of numbers, as the real objects."""
+    if not {*map(type, rows.example)} <= PYTHON_NUMBERS:
+        raise Declined("a list holds NumPy's numbers")
+    return ObjectRows(rows.example, program.step("{}.lists()", rows))
 
 
 def _constant_item(program: Program, store: Value, key: Any) -> Value:
@@ -75,6 +102,8 @@ def each(program: Program, store: Value, key: Value) -> Value:
     kind, is_dict = type_of(store), outside.is_dict(store)
     if not (is_dict or outside.is_sequence(store) or kind in ARRAYS | TEXTS | {range}):
         raise Declined(f"{describe(store)} has its own way of indexing")
+    if isinstance(store, Fixed):
+        outside.require_open(program)
     if is_dict and type_of(key) is torch.Tensor:
         raise Declined("a dict is indexed by a tensor")
     columns: list[Code] = []
@@ -88,7 +117,7 @@ def each(program: Program, store: Value, key: Value) -> Value:
     found = objects(program, example, f"[{{}}[{{}}] for {names} in {source}]", holder, element)
     if kind is list and isinstance(store, Fixed) and type(example) is int:
         program.supersede(found.name)
-        packed = program.step("{}({}, {})", lookup, holder, _integers(program, key))
+        packed = program.step("{}({}, {})", lookup, holder, integers(program, key))
         return replace(found, packed=packed)
     return found
 
@@ -112,10 +141,10 @@ def _key_code(program: Program, key: Value, columns: list[Code], is_dict: bool) 
         return Code(":".join(_key_code(program, bound, columns, False) for bound in bounds))
     if isinstance(key, ObjectRows) and (type_of(key) is int or (is_dict and type_of(key) in TEXTS)):
         return _element(program, key, columns)
-    return _element(program, _integers(program, key), columns)
+    return _element(program, integers(program, key), columns)
 
 
-def _integers(program: Program, key: Value, *, single: bool = True) -> ArrayRows:
+def integers(program: Program, key: Value, *, single: bool = True) -> ArrayRows:
     """A key as int64. Booleans and torch's uint8 are masks, not positions."""
     rows = dense(program, key)
     is_mask = type(rows.example) is torch.Tensor and rows.dtype == np.uint8
@@ -126,11 +155,11 @@ def _integers(program: Program, key: Value, *, single: bool = True) -> ArrayRows
 
 def pick(program: Program, part: Value) -> Pick:
     if type(part) is not slice:
-        return Pick(_integers(program, part))
+        return Pick(integers(program, part))
     if part.start is None or part.stop is None or not (part.step is None or _is_one(part.step)):
         raise Declined("a slice that varies must have a start and a stop, and no step")
-    start = _integers(program, part.start)
-    length = distance(start, _integers(program, part.stop))
+    start = integers(program, part.start)
+    length = distance(start, integers(program, part.stop))
     if length <= 0:
         raise Declined("a slice that varies is empty")
     return Pick(start, length)
@@ -196,7 +225,7 @@ def _look_up(program: Program, store: Fixed, key: Value) -> ArrayRows:
         raise Declined("an array is indexed by a tensor")
     if type_of(store) is torch.Tensor and dtype_of(key.example) == np.uint8:
         raise Declined("torch takes an index of uint8 for a mask")
-    rows, example = _integers(program, key, single=False), store.example[key.example]
+    rows, example = integers(program, key, single=False), store.example[key.example]
     take = Store([outside.memory(program, store)]).take
     name = program.step("{}({}.ravel()).reshape(len(v0), *{})", take, rows, tuple(example.shape))
     dtype_of(example)

@@ -3,18 +3,23 @@
 import ast
 import operator
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from types import FunctionType
 from typing import Any, Protocol
 
 from batchline.introspection import is_library_file
-from batchline.torch.vectorize import containers, outside
+from batchline.torch.vectorize import containers, loops, outside
 from batchline.torch.vectorize.program import Program
 from batchline.torch.vectorize.values import (
     NUMBERS,
+    Closure,
     Declined,
+    Each,
     Fixed,
     Lazy,
+    Record,
+    Spread,
     Value,
     is_constant,
     type_of,
@@ -92,30 +97,30 @@ class Interpreter:
     def run(self, body: list[ast.stmt]) -> tuple[Value] | None:
         """Runs statements. If one returns, the result is its value in a tuple."""
         for statement in body:
-            if returned := self._visit(statement):
+            if returned := self.visit(statement):
                 return returned  # type: ignore[no-any-return]
         return None
 
-    def _visit(self, node: Any) -> Value:
+    def visit(self, node: Any) -> Value:
         try:
             self._semantics.spend()
-            visit = getattr(self, f"_on_{type(node).__name__.lower()}", None)
-            if visit is None:
+            handle = getattr(self, f"_on_{type(node).__name__.lower()}", None)
+            if handle is None:
                 raise Declined(f"`{ast.unparse(node).splitlines()[0]}` is not supported")
-            return visit(node)
+            return loops.resolved(handle(node))
         except Exception as error:
             raise locate(error, self._function.__code__.co_filename, node.lineno) from None
 
-    def _test(self, node: ast.expr, *, is_check: bool = False) -> bool:
+    def test(self, node: ast.expr, *, is_check: bool = False) -> bool:
         """A condition. In a check, which raises on failure, it may depend on the sample."""
         if isinstance(node, ast.BoolOp):
             combine = all if isinstance(node.op, ast.And) else any
-            return combine(self._test(part, is_check=is_check) for part in node.values)
+            return combine(self.test(part, is_check=is_check) for part in node.values)
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
-            return not self._test(node.operand, is_check=is_check)
+            return not self.test(node.operand, is_check=is_check)
         if isinstance(node, ast.Compare):
             return all(self._semantics.truth(v, is_check=is_check) for v in self._comparisons(node))
-        return self._semantics.truth(self._visit(node), is_check=is_check)
+        return self._semantics.truth(self.visit(node), is_check=is_check)
 
     def _operate(self, kind: ast.AST, *operands: Value) -> Value:
         if type(kind) not in _OPERATORS:
@@ -129,54 +134,79 @@ class Interpreter:
             parts = list(containers.iterate(self._program, value))
             for inner, part in zip(target.elts, parts, strict=True):
                 self._assign(inner, part)
-        elif isinstance(target, ast.Subscript) and type(own := self._visit(target.value)) is dict:
-            own[containers.constant_key(self._visit(target.slice))] = value
+        elif (
+            isinstance(target, ast.Subscript) and (own := self._own_dict(target.value)) is not None
+        ):
+            own[containers.constant_key(self.visit(target.slice))] = value
         else:
             raise Declined(f"it assigns to `{ast.unparse(target)}`, which may outlive the call")
+
+    def _own_dict(self, node: ast.expr) -> dict[Any, Value] | None:
+        value = self.visit(node)
+        value = value.fields if isinstance(value, Record) else value
+        return value if type(value) is dict else None
+
+    def _inner(self) -> "Interpreter":
+        return Interpreter(self._semantics, self._function, self._names.new_child())
 
     # Statements
 
     def _on_return(self, node: ast.Return) -> tuple[Value]:
-        return (self._visit(node.value) if node.value else None,)
+        return (self.visit(node.value) if node.value else None,)
 
     def _on_pass(self, node: ast.Pass) -> None:
         return None
 
     def _on_expr(self, node: ast.Expr) -> None:
-        self._visit(node.value)
+        self.visit(node.value)
 
     def _on_assign(self, node: ast.Assign) -> None:
-        value = self._visit(node.value)
+        value = self.visit(node.value)
         for target in node.targets:
             self._assign(target, value)
 
     def _on_annassign(self, node: ast.AnnAssign) -> None:
         if node.value:
-            self._assign(node.target, self._visit(node.value))
+            self._assign(node.target, self.visit(node.value))
 
     def _on_augassign(self, node: ast.AugAssign) -> None:
-        old = self._visit(node.target)
+        old = self.visit(node.target)
         if type_of(old) not in NUMBERS:
             raise Declined(f"it edits `{ast.unparse(node.target)}` in place")
-        self._assign(node.target, self._operate(node.op, old, self._visit(node.value)))
+        self._assign(node.target, self._operate(node.op, old, self.visit(node.value)))
 
     def _on_if(self, node: ast.If) -> tuple[Value] | None:
         is_check = isinstance(node.body[-1], ast.Raise)
         self._program.unwrapping = _only_unwraps(node)
-        holds = self._test(node.test, is_check=is_check)
+        holds = self.test(node.test, is_check=is_check)
         self._program.unwrapping = False
         return self.run(node.body if holds else node.orelse)
 
     def _on_assert(self, node: ast.Assert) -> None:
-        if not self._test(node.test, is_check=True):
+        if not self.test(node.test, is_check=True):
             raise Declined("an assertion fails for the first sample")
 
     def _on_for(self, node: ast.For) -> tuple[Value] | None:
-        for value in containers.iterate(self._program, self._visit(node.iter)):
+        if isinstance(source := self.visit(node.iter), Each):
+            return self._for_each(node, source)
+        for value in containers.iterate(self._program, source):
             self._assign(node.target, value)
             if returned := self.run(node.body):
                 return returned
         return self.run(node.orelse)
+
+    def _for_each(self, node: ast.For, each: Each) -> None:
+        assigned = loops.assigned_in(node)
+
+        def forget() -> None:
+            for name in assigned:
+                self._names.pop(name, None)
+
+        forget()  # so that no round can read what the one before it left
+        with loops.one_round(self._program, each, self._names.values(), may_fill=True):
+            self._assign(node.target, each.item)
+            self.run(node.body)
+        forget()
 
     # Expressions
 
@@ -193,44 +223,45 @@ class Interpreter:
         return outside.variable(self._program, self._function, node.id)
 
     def _on_attribute(self, node: ast.Attribute) -> Value:
-        return self._semantics.attribute(self._visit(node.value), node.attr)
+        return self._semantics.attribute(self.visit(node.value), node.attr)
 
     def _on_subscript(self, node: ast.Subscript) -> Value:
-        store, key = self._visit(node.value), self._visit(node.slice)
+        store, key = self.visit(node.value), self.visit(node.slice)
         return self._semantics.call(Fixed(operator.getitem), store, key)
 
     def _on_slice(self, node: ast.Slice) -> Value:
         bounds = node.lower, node.upper, node.step
-        return slice(*(self._visit(bound) if bound else None for bound in bounds))
+        return slice(*(self.visit(bound) if bound else None for bound in bounds))
 
     def _on_binop(self, node: ast.BinOp) -> Value:
-        return self._operate(node.op, self._visit(node.left), self._visit(node.right))
+        return self._operate(node.op, self.visit(node.left), self.visit(node.right))
 
     def _on_unaryop(self, node: ast.UnaryOp) -> Value:
         if isinstance(node.op, ast.Not):
-            return self._test(node)
-        return self._operate(node.op, self._visit(node.operand))
+            return self.test(node)
+        return self._operate(node.op, self.visit(node.operand))
 
     def _on_boolop(self, node: ast.BoolOp) -> Value:
         for part in node.values[:-1]:
-            value = self._visit(part)
+            value = self.visit(part)
             if self._semantics.truth(value, is_check=False) == isinstance(node.op, ast.Or):
                 return value
-        return self._visit(node.values[-1])
+        return self.visit(node.values[-1])
 
     def _on_ifexp(self, node: ast.IfExp) -> Value:
-        return self._visit(node.body if self._test(node.test) else node.orelse)
+        return self.visit(node.body if self.test(node.test) else node.orelse)
 
     def _on_compare(self, node: ast.Compare) -> Value:
-        return next(self._comparisons(node)) if len(node.ops) == 1 else self._test(node)
+        return next(self._comparisons(node)) if len(node.ops) == 1 else self.test(node)
 
     def _comparisons(self, node: ast.Compare) -> Iterator[Value]:
-        left = self._visit(node.left)
+        left = self.visit(node.left)
         for kind, operand in zip(node.ops, node.comparators, strict=True):
-            right = self._visit(operand)
+            right = self.visit(operand)
             if isinstance(kind, ast.Is | ast.IsNot):
                 if not (right is None or (type(right) is bool and is_constant(left))):
                     raise Declined("`is` is supported only with None, True and False")
+                self._program.insist_on_types(left)
                 same = type_of(left) is type(None) if right is None else left is right
                 yield same == isinstance(kind, ast.Is)
             elif isinstance(kind, ast.In | ast.NotIn):
@@ -242,39 +273,29 @@ class Interpreter:
 
     def _on_call(self, node: ast.Call) -> Value:
         if not isinstance(node.func, ast.Attribute):
-            function = self._visit(node.func)
-            return self._semantics.call(function, *self._parts(node.args), **self._options(node))
-        if function := self._inherited(node.func):
-            return self._semantics.call(function, *self._parts(node.args), **self._options(node))
-        owner, args = self._visit(node.func.value), self._parts(node.args)
+            function = self.visit(node.func)
+            args = self._parts(node.args, in_call=True)
+            return self._semantics.call(function, *args, **self._options(node))
+        owner, args = self.visit(node.func.value), self._parts(node.args)
         return self._semantics.call_method(owner, node.func.attr, *args, **self._options(node))
 
-    def _inherited(self, node: ast.Attribute) -> Fixed | None:
-        """The method that `super().name` or `super(Class, self).name` means, if `node` is that."""
-        match node.value:
-            case ast.Call(func=ast.Name(id="super") as name, args=args, keywords=[]):
-                if self._visit(name).example is not super or self._names.maps[1:]:
-                    raise Declined("super is shadowed, or is used in a comprehension")
-                after, owner = self._parts(args) or (
-                    outside.variable(self._program, self._function, "__class__"),
-                    self._names[self._locals[0]],
-                )
-                if isinstance(owner, Fixed):
-                    return outside.method(self._program, owner.example, node.attr, after.example)
-        return None
-
     def _options(self, node: ast.Call) -> dict[str, Value]:
-        if any(keyword.arg is None for keyword in node.keywords):
-            raise Declined("a call with ** is not supported")
-        return {str(keyword.arg): self._visit(keyword.value) for keyword in node.keywords}
+        options: dict[str, Value] = {}
+        for keyword in node.keywords:
+            value = self.visit(keyword.value)
+            more = {keyword.arg: value} if keyword.arg else containers.as_dict(self._program, value)
+            options = dict(**options, **more)
+        return options
 
-    def _parts(self, nodes: list[ast.expr]) -> list[Value]:
+    def _parts(self, nodes: list[ast.expr], in_call: bool = False) -> list[Value]:
         parts: list[Value] = []
         for node in nodes:
-            if isinstance(node, ast.Starred):
-                parts.extend(containers.iterate(self._program, self._visit(node.value)))
+            if not isinstance(node, ast.Starred):
+                parts.append(self.visit(node))
+            elif isinstance(source := self.visit(node.value), Each) and in_call:
+                parts.append(Spread(source))
             else:
-                parts.append(self._visit(node))
+                parts.extend(containers.iterate(self._program, source))
         return parts
 
     def _on_tuple(self, node: ast.Tuple) -> Value:
@@ -287,36 +308,57 @@ class Interpreter:
         made = {}
         for key, value in zip(node.keys, node.values, strict=True):
             if key is None:
-                made.update(containers.as_dict(self._program, self._visit(value)))
+                made.update(containers.as_dict(self._program, self.visit(value)))
             else:
-                name = containers.constant_key(self._visit(key))
-                made[name] = self._visit(value)
+                name = containers.constant_key(self.visit(key))
+                made[name] = self.visit(value)
         return made
 
+    def _on_lambda(self, node: ast.Lambda) -> Value:
+        names = [argument.arg for argument in node.args.args]
+        if ast.unparse(node.args) != ", ".join(names):
+            raise Declined("a lambda has more than plain arguments")
+
+        def apply(*args: Value) -> Value:
+            inner = self._inner()
+            inner._names.update(zip(names, args, strict=True))
+            return inner.visit(node.body)
+
+        return Closure(apply)
+
     def _on_listcomp(self, node: ast.ListComp) -> Value:
-        return [inner._visit(node.elt) for inner in self._rounds(node.generators)]
+        made = self._comprehend(node.generators, lambda inner: inner.visit(node.elt))
+        return replace(made, kind=list) if isinstance(made, Each) else [*made]
 
     def _on_generatorexp(self, node: ast.GeneratorExp) -> Value:
-        return Lazy(inner._visit(node.elt) for inner in self._rounds(node.generators))
+        made = self._comprehend(node.generators, lambda inner: inner.visit(node.elt))
+        return made if isinstance(made, Each) else Lazy(made)
 
     def _on_dictcomp(self, node: ast.DictComp) -> Value:
-        return {
-            containers.constant_key(inner._visit(node.key)): inner._visit(node.value)
-            for inner in self._rounds(node.generators)
-        }
+        def pair(inner: Interpreter) -> Value:
+            return containers.constant_key(inner.visit(node.key)), inner.visit(node.value)
 
-    def _rounds(self, loops: list[ast.comprehension]) -> Iterator["Interpreter"]:
-        """A comprehension's scope, once for each element that it makes."""
-        if len(loops) > 1:
+        if isinstance(pairs := self._comprehend(node.generators, pair), Each):
+            raise Declined("it makes a dict with an item for each sample")
+        return dict(pairs)
+
+    def _comprehend(
+        self, fors: list[ast.comprehension], make: Callable[["Interpreter"], Value]
+    ) -> Any:
+        """An iterator over the elements of a comprehension, or `Each` if it goes over samples."""
+        if len(fors) > 1:
             raise Declined("a comprehension has more than one `for`")
-        [loop] = loops
-        values = containers.iterate(self._program, self._visit(loop.iter))
-        inner = Interpreter(self._semantics, self._function, self._names.new_child())
+        [loop], inner = fors, self._inner()
 
-        def rounds() -> Iterator[Interpreter]:
+        def elements(values: Iterator[Value]) -> Iterator[Value]:
             for value in values:
                 inner._assign(loop.target, value)
-                if all(map(inner._test, loop.ifs)):
-                    yield inner
+                if all(map(inner.test, loop.ifs)):
+                    yield make(inner)
 
-        return rounds()
+        if not isinstance(source := self.visit(loop.iter), Each):
+            return elements(containers.iterate(self._program, source))
+        with loops.one_round(self._program, source, self._names.values()):
+            if not (made := [*elements(iter([source.item]))]):
+                raise Declined("it leaves out every sample")
+        return Each(made[0], None, source.order)

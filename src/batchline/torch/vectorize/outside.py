@@ -1,6 +1,9 @@
 """Reading what lies outside the method, without running its code, and guarding what was read."""
 
+import inspect
 from collections import OrderedDict, namedtuple
+from collections.abc import Sequence
+from functools import partial
 from types import (
     FunctionType,
     MemberDescriptorType,
@@ -12,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import has_torch_function
 
 from batchline.kernels import Array
 from batchline.tensors import is_plain_tensor
@@ -20,6 +24,7 @@ from batchline.torch.vectorize.values import (
     NUMPY_ARRAYS,
     Declined,
     Fixed,
+    Record,
     Value,
     describe,
     dtype_of,
@@ -45,6 +50,15 @@ def in_class(kind: type, name: str, after: type | None = None) -> Any:
     return next((vars(base)[name] for base in bases if name in vars(base)), MISSING)
 
 
+def guard_modes(program: Program) -> None:
+    """The global settings that decide what torch's functions make."""
+    in_mode = has_torch_function((None,))
+    program.guard("{}((None,)) is {}", has_torch_function, in_mode)
+    if in_mode:
+        raise Declined("a torch function mode, such as a default device, is active")
+    program.guard("{}() is {}", torch.get_default_dtype, torch.get_default_dtype())
+
+
 def variable(program: Program, function: FunctionType, name: str) -> Value:
     """A name that `function` takes from its closure, its module or the builtins."""
     if name in function.__code__.co_freevars and function.__closure__:
@@ -63,13 +77,42 @@ def method(program: Program, owner: Any, name: str, after: type | None = None) -
     """A Python method of `owner`'s class, such as `__getitem__` or a property's getter."""
     found = in_class(type(owner), name, after)
     function = found.fget if type(found) is property else found
-    if type(function) is not FunctionType:
+    if type(function).__name__ not in ("function", "cython_function_or_method"):
         raise Declined(f"{type(owner).__name__}.{name} is not a method written in Python")
     if after:
         program.binding("{}({}, {}, {}) is {}", in_class, type(owner), name, after, found)
     else:
         program.binding(f"type({{}}).{name} is {{}}", owner, found)
     return Fixed(MethodType(function, owner))
+
+
+def callee(program: Program, target: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
+    """What a method, a partial or a callable object passes its call on to, and with what."""
+    if type(target) is MethodType:
+        return target.__func__, (target.__self__,), {}
+    if type(target) is partial:
+        keywords = {key: target.keywords[key] for key in keys(program, target.keywords)}
+        for key in keywords:
+            item(program, target.keywords, key)
+        return target.func, target.args, keywords
+    if type(in_class(type(target), "__call__")) is FunctionType:
+        return method(program, target, "__call__").example, (), {}
+    return None
+
+
+def bind(
+    program: Program, function: FunctionType, args: Sequence[Any], options: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arguments of a call by their names, and the defaults of those that it leaves out."""
+    if vars(function).keys() & {"__signature__", "__partialmethod__"}:
+        raise Declined(f"{function.__name__} claims a signature other than its own")
+    program.guard("{}.__defaults__ is {}", function, function.__defaults__)
+    for name in function.__kwdefaults__ or ():
+        item(program, function.__kwdefaults__, name)
+    signature = inspect.signature(function, follow_wrapped=False)
+    given = signature.bind(*args, **options).arguments
+    left = (each for name, each in signature.parameters.items() if name not in given)
+    return given, {each.name: each.default for each in left if each.default is not each.empty}
 
 
 def require_plain_lookup(kind: type) -> None:
@@ -129,6 +172,8 @@ def is_sequence(value: Value) -> bool:
 
 def unwrapped(program: Program, value: Value) -> Value:
     """The dict inside a `UserDict` or a tokenizer's output. Any other value is left alone."""
+    if isinstance(value, Record):
+        return value.fields
     kind = type_of(value)
     if isinstance(value, Fixed) and f"{kind.__module__}.{kind.__name__}" in _DICT_WRAPPERS:
         inner = attribute(program, value.example, "data")
@@ -174,8 +219,15 @@ def check_size(parts: int) -> None:
 
 def memory(program: Program, store: Fixed) -> Array:
     """An array over the very memory of an array or a tensor, so that edits show in it."""
+    require_open(program)
+    program.stores.append(store.example)
     found: Array = program.once(id(store.example), lambda: _memory(program, store.example))
     return found
+
+
+def require_open(program: Program) -> None:
+    if program.closed:
+        raise Declined("it reads data that other steps may edit")
 
 
 def _memory(program: Program, store: Any) -> Array:

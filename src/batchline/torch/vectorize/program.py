@@ -5,25 +5,40 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType
-from typing import Any, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 
 from batchline.kernels import Indices
-from batchline.torch.vectorize.values import ArrayRows, Declined, ObjectRows
+from batchline.torch.vectorize.values import (
+    ArrayRows,
+    Declined,
+    ObjectRows,
+    RaggedRows,
+    Unread,
+    Whole,
+)
 
 # Past this, whole batches fall out of the cache between steps, while single samples stay in it.
 MAX_WORK_BYTES = 48 << 10
 
-Run: TypeAlias = Callable[[Indices, bool], Any]
-"""Gives a batch, or None once a guard no longer holds. The flag leaves out the `binding` guards."""
+
+class Run(Protocol):
+    def __call__(self, indices: Indices, frozen: bool, given: Any = (), /) -> Any:
+        """Gives a batch, or None once a guard no longer holds.
+
+        Args:
+            frozen: Leave out the `binding` guards.
+            given: Lists with an item for each sample, which steps read under that name.
+        """
+
 
 INDEX = ArrayRows(0, "v0", is_index=True)
 
 _NO_ROWS = np.empty(0, np.int64)
 _VARIABLE = re.compile(r"\bv\d+\b")
 _FUNCTION = """\
-def run(v0, frozen):
+def run(v0, frozen, given=()):
     try:
         if not ((frozen or ({bindings})) and {guards}):
             return None
@@ -36,6 +51,22 @@ def run(v0, frozen):
 
 class Code(str):
     """Text of the program, as opposed to a string that the program uses."""
+
+
+@dataclass(frozen=True)
+class Note:
+    """Work that a program does for the whole batch, and that would be slow sample by sample.
+
+    Attributes:
+        heavy: It takes long all the same, so workers help.
+        draws: It takes random numbers.
+        timeless: It reads data that nothing can change.
+    """
+
+    text: str
+    heavy: bool = False
+    draws: bool = False
+    timeless: bool = False
 
 
 @dataclass
@@ -53,11 +84,20 @@ class Program:
             with that in their own way, so the program raises and leaves the batch to them.
         unwrapping: Whether the condition at hand only guards the unwrapping of a tensor index.
         stacked: The lists of arrays or tensors that steps stack, whatever their layout.
+        ragged: Whether a `collate_fn` follows, so that samples may rightly differ in length.
+        closed: Whether opaque steps run between the real code's reading and the program's. It
+            then must not look into stores, which they may edit.
+        in_sample: Whether the code at hand is in a loop over the samples.
+        stores: Arrays and tensors that outlive the batch, and that an example may be a view of.
+        notes: What the steps do, for the report. A program with none saves little.
     """
 
-    def __init__(self) -> None:
-        self.traps = self.unwrapping = False
+    def __init__(self, *, ragged: bool = False, closed: bool = False) -> None:
+        self.ragged, self.closed = ragged, closed
+        self.traps = self.unwrapping = self.in_sample = False
         self.stacked: list[ObjectRows] = []
+        self.stores: list[Any] = []
+        self.notes: list[Note] = []
         self._objects: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         self._guards: dict[str, None] = {}
@@ -94,6 +134,36 @@ class Program:
         self._steps[name].optional &= optional
         return name
 
+    def whole(self, template: str, *parts: Any) -> Whole:
+        """A step that makes an object for the caller, and so is not shared with a like one."""
+        return Whole(self.step(f"{template}  # {len(self._steps)}", *parts))
+
+    def note(self, text: str, **qualities: bool) -> None:
+        self.notes.append(Note(text, **qualities))
+
+    def mark(self) -> tuple[int, ...]:
+        """Where the program stands, for `rewind`."""
+        return tuple(map(len, self._collections()))
+
+    def rewind(self, mark: tuple[int, ...]) -> None:
+        """Forget what has been added since `mark`."""
+        for collection, length in zip(self._collections(), mark, strict=True):
+            while len(collection) > length:
+                collection.popitem() if isinstance(collection, dict) else collection.pop()
+        self.unwrapping = self.in_sample = False
+
+    def _collections(self) -> tuple[Any, ...]:
+        facts = self._guards, self._bindings, self._remembered
+        return *facts, self._steps, self._variables, self.stacked, self.notes
+
+    def count_guards(self) -> int:
+        return len(self._guards) + len(self._bindings)
+
+    def relies_on(self, attribute: str) -> bool:
+        """Whether a guard reads an attribute of this name."""
+        pattern = re.compile(rf"\.{attribute}\b")
+        return any(map(pattern.search, (*self._guards, *self._bindings)))
+
     def supersede(self, name: str) -> None:
         """Make a step optional, because a later one fails wherever it would."""
         self._steps[name].optional = True
@@ -103,6 +173,8 @@ class Program:
         for value in values:
             if isinstance(value, ObjectRows):
                 self.step("{}", value)
+            elif isinstance(value, Unread) and not value.is_typed:
+                raise Declined("it asks about a value that cannot be read for a whole batch")
 
     def once(self, key: Any, make: Callable[[], Any]) -> Any:
         """`make()`, or what it gave the last time for this key."""
@@ -110,15 +182,15 @@ class Program:
             self._remembered[key] = make()
         return self._remembered[key]
 
-    def finish(self, result: Code) -> Run:
-        """The function that computes `result`."""
+    def finish(self, result: Code, *, limited: bool = True) -> Run:
+        """The function that computes `result`, unless it is `limited` and does too much."""
         needed, lines, work = set(_VARIABLE.findall(result)), [], 0
         for name, step in reversed(self._steps.items()):
             if name in needed or not step.optional:
                 needed.update(_VARIABLE.findall(step.text))
                 lines.append(f"{name} = {step.text}")
                 work += step.work
-        if work > MAX_WORK_BYTES:
+        if limited and work > MAX_WORK_BYTES:
             raise Declined(f"it computes {work:,} bytes a sample, which is faster sample by sample")
         return self._compile(reversed(lines), result, self.traps)
 
@@ -130,7 +202,7 @@ class Program:
     def _compile(self, lines: Iterable[str], result: Code, traps: bool) -> Run:
         text = _FUNCTION.format(
             bindings=" and ".join(self._bindings),
-            guards=" and ".join(self._guards),
+            guards=" and ".join(self._guards) or True,
             steps="\n    ".join(lines),
             result=result,
         )
@@ -142,7 +214,9 @@ class Program:
         kind = type(part)
         if kind is Code:
             return str(part)
-        if kind is ArrayRows or kind is ObjectRows:
+        if kind is Whole and part.draw:
+            raise Declined("it goes on to use a batch that is made with random numbers")
+        if kind in (ArrayRows, ObjectRows, RaggedRows, Whole):
             return str(part.name)
         name = self._names.setdefault(id(part), f"c{len(self._names)}")
         self._objects[name] = part
@@ -151,4 +225,4 @@ class Program:
 
 @lru_cache(maxsize=256)
 def _compiled(text: str) -> CodeType:
-    return compile(text, "<vectorized __getitem__>", "exec")
+    return compile(text, "<batch program>", "exec")

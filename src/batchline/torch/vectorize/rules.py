@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from batchline.torch.vectorize import arithmetic, containers, conversions, indexing, shapes
+from batchline.torch.vectorize import arithmetic, containers, conversions, indexing, shapes, texts
 from batchline.torch.vectorize.program import Program
 from batchline.torch.vectorize.values import NUMBERS, TENSOR_CLASSES, Call, Value
 
@@ -36,6 +36,7 @@ _TABLE: dict[Rule, list[Any]] = {
         *_methods("float double half long int short char byte bool to type astype"),
         *_methods("item numpy clone copy detach contiguous cpu"),
     ],
+    conversions.fills: [*_of(torch, "ones_like zeros_like"), *_of(np, "ones_like zeros_like")],
     conversions.constructs: TENSOR_CLASSES,
     conversions.creates: [
         *_of(torch, "zeros ones full arange"),
@@ -54,7 +55,8 @@ _TABLE: dict[Rule, list[Any]] = {
     arithmetic.calculates: _of(operator, "add sub mul truediv floordiv mod"),
     arithmetic.compares: _of(operator, "eq ne lt le gt ge"),
     arithmetic.negates: [operator.neg],
-    arithmetic.folds: [operator.pow, range, min, max, abs, str, *_methods("lower startswith")],
+    arithmetic.folds: [operator.pow, range, min, max, abs],
+    texts.treats: [str, *_methods(texts.METHODS)],
     containers.loops: [tuple, list, zip, enumerate],
     containers.builds_dict: [dict],
     containers.views_dict: _methods("items keys values"),
@@ -63,6 +65,9 @@ _TABLE: dict[Rule, list[Any]] = {
     containers.contains: [operator.contains],
     containers.counts: [len],
     containers.checks_type: [isinstance, torch.is_tensor],
+    containers.checks_callable: [callable],
+    containers.inherits: [super],
+    containers.gets: _methods("get pop"),
     containers.looks_up: [getattr, hasattr],
 }
 

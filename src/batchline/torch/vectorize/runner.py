@@ -1,27 +1,19 @@
 """Analysing a dataset, and watching over the result while an epoch runs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from types import FunctionType
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch.overrides import has_torch_function
 from torch.utils.data import default_collate
 
 from batchline.kernels import Indices
 from batchline.sources.base import Source, Work
 from batchline.torch.vectorize import outside
-from batchline.torch.vectorize.analysis import Analysis
-from batchline.torch.vectorize.collation import Collation, identical
-from batchline.torch.vectorize.interpreter import locate
-from batchline.torch.vectorize.program import INDEX, Program, Run
+from batchline.torch.vectorize.analysis import Analysis, explained
+from batchline.torch.vectorize.checks import MAX_ANALYSES, Backoff, Checks, identical, is_too_often
+from batchline.torch.vectorize.collation import Collation
+from batchline.torch.vectorize.program import INDEX, Note, Program, Run
 from batchline.torch.vectorize.values import INT64, Declined
-
-_MAX_ANALYSES = 4  # in one epoch; a dataset that changes more often is faster sample by sample
-_MIN_COMPARED = 2  # samples, since one alone shows no mistake about the batch's axis
-_GRACE = 3  # batches that may be redone before their share counts
-_MAX_REDONE_SHARE = 0.25
 
 
 def vectorize(dataset: Any) -> Callable[[Indices], Any]:
@@ -46,14 +38,14 @@ class Analysed:
 
     Attributes:
         program: Or why there is none.
-        compared: How many samples it has been compared on since it was last due for that.
-        epochs: How many have used it.
+        backoff: For a refusal whose guards keep failing, as on a counter.
     """
 
     program: Run | str
     holds: Callable[[], bool]
-    compared: int = 0
-    epochs: int = 0
+    notes: list[Note] = field(default_factory=list)
+    checks: Checks = field(default_factory=Checks)
+    backoff: Backoff = field(default_factory=Backoff)
 
 
 class Vectorized(Source):
@@ -68,23 +60,26 @@ class Vectorized(Source):
         self._analyses = self._batches = self._redone = 0
         self._frozen = False
         earlier = self._kept.get(id(dataset))
-        self._use(earlier if earlier and earlier.holds() else self._analyse())
+        if earlier and (earlier.holds() or not earlier.backoff.is_over()):
+            earlier.checks.begin_epoch()
+            self._use(earlier)
+            return
+        analysed = self._analyse()
+        if earlier and earlier.program == analysed.program:
+            analysed.backoff = earlier.backoff
+            analysed.backoff.fail()
+        self._use(analysed)
 
     def _use(self, analysed: Analysed) -> None:
         self._analysed = self._kept[id(self._dataset)] = analysed
         if isinstance(analysed.program, str):
-            self._trusted: Run | None = None
             raise Declined(analysed.program)
-        analysed.epochs += 1
-        if analysed.epochs.bit_count() == 1:  # it is checked in its 1st, 2nd, 4th, 8th...
-            analysed.compared = 0
-        self._trusted = analysed.program if analysed.compared >= _MIN_COMPARED else None
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def _work(self) -> Work:
-        return Work.GATHER
+        return Work.USER if any(note.heavy for note in self._analysed.notes) else Work.GATHER
 
     def _freeze(self) -> None:
         self._frozen = True
@@ -94,14 +89,15 @@ class Vectorized(Source):
             raise self._declined(f"the indices are {indices.dtype}, not int64")
         self._batches += 1
         try:
-            run = self._trusted
-            batch = run(indices, self._frozen) if run and len(indices) else None
+            run, checks = self._analysed.program, self._analysed.checks
+            is_trusted = not checks.is_due and len(indices)
+            batch = run(indices, self._frozen) if is_trusted else None  # type: ignore[operator]
             return self._take_and_compare(indices) if batch is None else batch
         except Declined:
             raise
         except Exception as error:
             self._redone += 1
-            if self._redone > _GRACE + _MAX_REDONE_SHARE * self._batches:
+            if is_too_often(self._redone, self._batches):
                 raise self._declined(f"too many batches are irregular: {error}") from None
             raise
 
@@ -111,35 +107,25 @@ class Vectorized(Source):
         while (
             isinstance(run := self._analysed.program, str) or (batch := run(indices, False)) is None
         ):
-            if self._analyses >= _MAX_ANALYSES:
+            if self._analyses >= MAX_ANALYSES:
                 raise self._declined("the dataset keeps changing during the epoch")
             self._use(self._analyse())
         if not identical(batch, default_collate([self._dataset[i] for i in indices.tolist()])):
             raise self._declined("the first batch differs from the one made sample by sample")
-        self._analysed.compared += len(indices)
-        if self._analysed.compared >= _MIN_COMPARED:
-            self._trusted = run
+        self._analysed.checks.passed(len(indices))
         return batch
 
     def _analyse(self) -> Analysed:
         self._analyses += 1
         program = Program()
         try:
-            in_mode = has_torch_function((None,))
-            program.guard("{}((None,)) is {}", has_torch_function, in_mode)
-            if in_mode:
-                raise Declined("a torch function mode, such as a default device, is active")
-            program.guard("{}() is {}", torch.get_default_dtype, torch.get_default_dtype())
+            outside.guard_modes(program)
             getitem = outside.method(program, self._dataset, "__getitem__")
             run = program.finish(Collation(program).of(Analysis(program).call(getitem, INDEX)))
         except Exception as error:
-            return Analysed(str(self._declined(error)), program.checker())
-        return Analysed(run, program.checker())
+            return Analysed(explained(error, self._dataset), program.checker())
+        return Analysed(run, program.checker(), program.notes)
 
-    def _declined(self, reason: Exception | str) -> Declined:
+    def _declined(self, reason: str) -> Declined:
         self._kept.pop(id(self._dataset), None)  # the next epoch may have other data to go by
-        error = Declined(reason) if isinstance(reason, str) else reason
-        method = outside.in_class(type(self._dataset), "__getitem__")
-        if type(method) is FunctionType:
-            error = locate(error, method.__code__.co_filename, method.__code__.co_firstlineno)
-        return Declined(str(error) if isinstance(error, Declined) else repr(error))
+        return Declined(explained(reason, self._dataset))

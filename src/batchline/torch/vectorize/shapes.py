@@ -15,6 +15,8 @@ from batchline.torch.vectorize import outside, runtime
 from batchline.torch.vectorize.conversions import (
     cast,
     dense,
+    may_be_ragged,
+    ragged,
     reshaped,
     side_by_side,
     size_in_bytes,
@@ -28,25 +30,38 @@ from batchline.torch.vectorize.values import (
     Call,
     Declined,
     Fixed,
-    ObjectRows,
+    OneRow,
     Value,
+    Varying,
     describe,
     dtype_of,
     type_of,
 )
 
+_FLATTENING = {"squeeze", "flatten", "ravel", "view", "reshape"}
 _MAX_ELEMENTS = 1 << 20  # of a sample whose elements are numbered
 
 
-def rearranges(program: Program, call: Call) -> ArrayRows:
+def rearranges(program: Program, call: Call) -> Value:
     """The rule for an operation that picks elements of one array by position alone."""
     call = _with_positional_options(program, call)
+    if isinstance(call.args[0], OneRow):
+        return _only_row(program, call)
     rows = _array(program, call.args[0])
     moved = replace(call, args=(Fixed(_positions(rows, 0)), *call.args[1:])).example()
     return _pick(program, rows, moved, call.example())
 
 
-def views(program: Program, call: Call) -> ArrayRows:
+def _only_row(program: Program, call: Call) -> Value:
+    row, name = call.args[0].row, call.function.__name__.strip(".()")
+    sizes = {*call.args[1:], *call.options.values()}
+    if name not in _FLATTENING or sizes - {0, -1} or call.example().shape != row.example.shape:
+        raise Declined("an array whose length varies is rearranged")
+    program.step("{}(({}.lengths > 1).all(), {})", runtime.require, row, "a row is one number")
+    return row
+
+
+def views(program: Program, call: Call) -> Value:
     """The rule for `.view()`, which rearranges, but fails on some layouts."""
     rows = rearranges(program, call)
     for samples in program.stacked:
@@ -73,10 +88,35 @@ def measures(program: Program, call: Call) -> Value:
     call = with_constant_options(program, call)
     if isinstance(call.args[0], Fixed):
         outside.memory(program, call.args[0])
-    elif isinstance(call.args[0], ObjectRows):
+    elif may_be_ragged(program, call.args[0]):
+        return _measure_runs(program, call)
+    elif isinstance(call.args[0], Varying):
         dense(program, call.args[0])
     found = call.example()
     return tuple(found) if isinstance(found, tuple) else found
+
+
+def _measure_runs(program: Program, call: Call) -> Value:
+    """Tries the operation on a longer example too. What follows the length is the length."""
+    rows = ragged(program, call.args[0])
+    example, count = rows.example, len(rows.example)
+    shape = (count + 1, *example.shape[1:])
+    longer = (
+        example.new_empty(shape)
+        if type(example) is torch.Tensor
+        else np.empty_like(example, shape=shape)
+    )
+
+    def measure(found: Any, other: Any) -> Value:
+        if isinstance(found, tuple):
+            return tuple(map(measure, found, other))
+        if found == other:
+            return found
+        if (found, other) != (count, count + 1):
+            raise Declined("it counts the elements of an array whose length varies")
+        return ArrayRows(count, program.step("{}.lengths.copy()", rows))
+
+    return measure(call.example(), replace(call, args=(Fixed(longer), *call.args[1:])).example())
 
 
 def _with_positional_options(program: Program, call: Call) -> Call:

@@ -4,7 +4,7 @@ An immutable constant stands for itself, and so does a tuple, list, dict or slic
 builds, whose parts are values again. Everything else is one of the classes here.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -88,6 +88,88 @@ class ArrayRows(Varying):
 
 
 @dataclass(frozen=True, eq=False)
+class RaggedRows(Varying):
+    """Flat lists of numbers, or arrays whose first axis may differ, held in the `Runs` `name`."""
+
+    name: str
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class OneRow(Varying):
+    """Arrays of shape (1, length), as tokenizers give them, whose only row is `row`."""
+
+    row: RaggedRows
+
+
+@dataclass(frozen=True, eq=False)
+class Record(Varying):
+    """A mapping of the example's class, made for each sample, that has these `fields`."""
+
+    fields: dict[str, Value]
+
+
+@dataclass(frozen=True, eq=False)
+class Unread(Varying):
+    """Something that the program cannot read, which is no obstacle until it is used.
+
+    Attributes:
+        is_typed: Whether it is known to have the example's type.
+    """
+
+    is_typed: bool = False
+
+
+@dataclass(eq=False)
+class Each:
+    """A sequence that has one item for each sample, as a `collate_fn` is given.
+
+    Attributes:
+        kind: `list`, `tuple`, or None for an iterator.
+        order: The variable that says which sample is at each place, once they have been sorted.
+    """
+
+    item: Value
+    kind: type | None = list
+    order: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """`*each`, among the arguments of a call."""
+
+    each: Each
+
+
+@dataclass(frozen=True, eq=False)
+class Whole:
+    """What the batch has one of, such as a padded tensor. The variable `name` is the real thing.
+
+    Attributes:
+        draw: A function that has yet to be applied to it, and takes numbers from the global
+            generators. That is left until the point at which the real code would take them.
+    """
+
+    name: str
+    draw: Callable[[Any], Any] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Closure:
+    """A `lambda` in the method. Calling `apply` analyses a call of it."""
+
+    apply: Callable[..., Value]
+
+
+@dataclass(frozen=True, eq=False)
+class Super:
+    """`super(after, owner)`."""
+
+    after: type
+    owner: Any
+
+
+@dataclass(frozen=True, eq=False)
 class Lazy:
     """A generator, `zip` or the like, of values. It is as lazy as the real one."""
 
@@ -145,6 +227,8 @@ def example_of(value: Value) -> Any:
         return slice(*example_of((value.start, value.stop, value.step)))
     if isinstance(value, Lazy):
         raise Declined("an iterator is used for something other than a loop")
+    if isinstance(value, Each | Spread | Whole | Closure | Super):
+        raise Declined(f"{describe(value)} is used in a way that is not supported")
     return value
 
 
@@ -153,7 +237,28 @@ def type_of(value: Value) -> type:
 
 
 def describe(value: Value) -> str:
-    return f"an object of type {type_of(value).__name__}"
+    return _DESCRIPTIONS.get(type(value)) or f"an object of type {type_of(value).__name__}"
+
+
+_DESCRIPTIONS = {Each: "a list of the samples", Whole: "the batch", Closure: "a lambda"}
+
+
+def parts_in(value: Value, seen: set[int] | None = None) -> Iterator[Value]:
+    """`value`, and every value inside it."""
+    seen = set() if seen is None else seen
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    yield value
+    inner: Iterable[Value] = ()
+    if type(value) is dict:
+        inner = value.values()
+    elif type(value) in (list, tuple) or is_namedtuple(type(value)):
+        inner = value
+    elif isinstance(value, Record | Each | Spread):
+        inner = vars(value).values() if type(value) is not Record else [value.fields]
+    for part in inner:
+        yield from parts_in(part, seen)
 
 
 def shape_of(example: Any) -> tuple[int, ...]:

@@ -1,0 +1,191 @@
+"""A fast tokenizer of `transformers`, called for one text at a time."""
+
+from typing import Any
+
+import numpy as np
+
+from batchline.introspection import is_unpatched
+from batchline.kernels import pad_ints
+from batchline.torch.vectorize import outside, runs, runtime
+from batchline.torch.vectorize.conversions import reshaped
+from batchline.torch.vectorize.program import Code, Program
+from batchline.torch.vectorize.values import (
+    INT64,
+    ArrayRows,
+    Call,
+    Declined,
+    Fixed,
+    ObjectRows,
+    OneRow,
+    RaggedRows,
+    Record,
+    Value,
+    dtype_of,
+    example_of,
+    is_constant,
+    type_of,
+)
+
+_FIELDS = {
+    "input_ids": "ids",
+    "token_type_ids": "type_ids",
+    "attention_mask": "attention_mask",
+    "special_tokens_mask": "special_tokens_mask",
+}
+_OPTIONS = {
+    *("add_special_tokens", "padding", "truncation", "max_length", "pad_to_max_length"),
+    *("return_tensors", "return_token_type_ids", "return_attention_mask"),
+    *("return_special_tokens_mask", "padding_side", "pad_to_multiple_of", "verbose"),
+}
+_METHODS = (
+    "__call__ encode encode_plus _call_one _encode_plus _batch_encode_plus _convert_encoding "
+    "set_truncation_and_padding _get_padding_truncation_strategies"
+)
+# Before version 5, these models' classes wrap the methods in nothing but an assertion.
+_PLAIN_MODELS = {"bart", "bloom", "codegen", "deberta", "gpt2", "longformer", "roberta"}
+_STAGES = "normalizer", "pre_tokenizer", "post_processor"
+_PROBES = "", " Über  the 3.5 wörds,\tof\na probe! 字 ", "long " * 40
+
+
+def require_plain(program: Program, tokenizer: Any, methods: str) -> None:
+    """Shows that these methods, where it has them, are those that all tokenizers share."""
+    kind = type(tokenizer)
+    for name in methods.split():
+        if (method := getattr(kind, name, None)) is None:
+            continue
+        path = str(method.__module__).split(".")
+        is_shared = path[0] == "transformers" and (len(path) == 2 or path[2] in _PLAIN_MODELS)
+        if not (is_shared and is_unpatched(kind, name)) or name in vars(tokenizer):
+            raise Declined(f"{kind.__name__} has its own {name}")
+        program.binding(f"{{}}.{name} == {{}}", tokenizer, getattr(tokenizer, name))
+
+
+def setting(program: Program, tokenizer: Any, name: str) -> Any:
+    """An attribute, which the tokenizer may compute."""
+    value = getattr(tokenizer, name)
+    program.binding(
+        f"{{}}.{name} == {{}}", tokenizer, value.copy() if type(value) is list else value
+    )
+    return value
+
+
+class _Encoder:
+    """Does for many texts what a backend, as it is set now, does for each. Pads nothing.
+
+    It shares the backend's vocabulary and stages, but not the settings, which every call changes.
+    """
+
+    def __init__(self, tokenizer: Any, options: dict[str, Any], keys: list[str]) -> None:
+        backend = tokenizer.backend_tokenizer
+        self._tokenizer, self._keys, self._own = tokenizer, keys, type(backend)(backend.model)
+        self._adds_special = options.get("add_special_tokens", True)
+        self._warning = options.get("max_length"), options.get("verbose", True)
+        for stage in _STAGES:
+            if (part := getattr(backend, stage)) is not None:
+                setattr(self._own, stage, part)
+        self._own.add_tokens(
+            [token for _, token in sorted(backend.get_added_tokens_decoder().items())]
+        )
+        self._own.encode_special_tokens = backend.encode_special_tokens
+        if backend.truncation:
+            self._own.enable_truncation(**backend.truncation)
+        if _parts(self._own) != _parts(backend) or getattr(backend.model, "dropout", None):
+            raise Declined("a tokenizer is random, or cannot be copied")
+
+    def __call__(self, texts: list[str], pairs: list[str] | None = None) -> list[runs.Runs]:
+        inputs: Any = texts
+        if pairs is not None:
+            inputs = [
+                (text, pair) if pair else text for text, pair in zip(texts, pairs, strict=True)
+            ]
+        self._own.model = self._tokenizer.backend_tokenizer.model
+        found = self._own.encode_batch_fast(inputs, add_special_tokens=self._adds_special)
+        ids = runs.Runs(*pad_ints([each.ids for each in found]))
+        if not self._own.truncation:
+            self._tokenizer._eventual_warn_about_too_long_sequence(ids.values[0], *self._warning)
+        known = {"input_ids": ids, "attention_mask": ids.filled(1)}
+        return [
+            known.get(key) or runs.Runs(*pad_ints([getattr(each, _FIELDS[key]) for each in found]))
+            for key in self._keys
+        ]
+
+
+def _parts(backend: Any) -> list[Any]:
+    """All that decides how a backend splits a text, but for its vocabulary."""
+    stages = (getattr(backend, stage) for stage in _STAGES)
+    states = [None if stage is None else stage.__getstate__() for stage in stages]
+    return [*states, backend.get_added_tokens_decoder()]
+
+
+def tokenize(program: Program, call: Call) -> Value:
+    """The rule for `tokenizer(text)`, `.encode_plus()` and `.encode()`."""
+    owner, texts, options = _arguments(program, call)
+    tokenizer = owner.example
+    if not getattr(tokenizer, "is_fast", False) or hasattr(tokenizer, "_switch_to_input_mode"):
+        raise Declined("a tokenizer is not a fast one, or switches between languages")
+    require_plain(program, tokenizer, _METHODS)
+    for name in ("padding_side", "truncation_side", "model_input_names", "model_max_length"):
+        setting(program, tokenizer, name)
+    setting(program, tokenizer, "split_special_tokens")
+    backend = outside.attribute(program, tokenizer, "_tokenizer").example
+    program.binding("{}({}) == {}", _parts, backend, _parts(backend))
+
+    def real(texts: list[str]) -> Any:
+        return call.function(tokenizer, *texts, **options)
+
+    example = real(example_of(texts))  # which leaves the backend set as these options set it
+    is_bare = not hasattr(example, "keys")
+    examples = {"input_ids": example} if is_bare else dict(example)
+    encoder, padding = _Encoder(tokenizer, options, [*examples]), backend.padding or {}
+    width, multiple = padding.get("length"), padding.get("pad_to_multiple_of")
+    if multiple and (not width or width % multiple):
+        raise Declined("each text is padded to a multiple of some length")
+    fills = {"attention_mask": 0, "special_tokens_mask": 1}
+    if width:
+        fills["input_ids"] = setting(program, tokenizer, "pad_token_id")
+        fills["token_type_ids"] = setting(program, tokenizer, "pad_token_type_id")
+    left = padding.get("direction") == "left"
+
+    for probe in ([text, *_PROBES[1 : len(texts)]] for text in _PROBES):
+        theirs = {"input_ids": real(probe)} if is_bare else real(probe)
+        for key, ours in zip(examples, encoder(*([text] for text in probe)), strict=True):
+            row = ours.padded(fills.get(key, 0), max(width or 0, ours.width), left)
+            if row.ravel().tolist() != np.ravel(np.asarray(theirs[key])).tolist():
+                raise Declined("a tokenizer gives other tokens for a batch than for one text")
+
+    found = program.step("{}(" + "{}, " * len(texts) + ")", encoder, *texts)
+    fields = {}
+    for place, (key, one) in enumerate(examples.items()):
+        name = program.step(f"{{}}[{place}]", found, optional=True)
+        if width:
+            name = program.step("{}.padded({}, {}, {})", name, fills[key], width, left)
+        fields[key] = _field(program, one, name, is_padded=bool(width))
+    program.note("the tokenizer", heavy=True)
+    return fields["input_ids"] if is_bare else Record(example, fields)
+
+
+def _arguments(program: Program, call: Call) -> tuple[Fixed, list[Value], dict[str, Any]]:
+    (owner, *texts), options = call.args, dict(call.options)
+    for name in ("text", "text_pair") if texts or "text" in options else ("text_target",):
+        texts += [options.pop(name)] if name in options else []
+    texts = texts[:1] if texts[1:] == [None] else texts
+    if not isinstance(owner, Fixed) or len(texts) not in (1, 2):
+        raise Declined("a tokenizer is given more than a text or a pair")
+    if not all(isinstance(text, ObjectRows) and type_of(text) is str for text in texts):
+        raise Declined("a tokenizer is given something other than each sample's text")
+    if options.keys() - _OPTIONS or not is_constant([*options.values()]):
+        raise Declined("a tokenizer is given an option that is not supported, or that varies")
+    return owner, texts, options
+
+
+def _field(program: Program, example: Any, name: Code, is_padded: bool) -> Value:
+    if type(example) is list:
+        return RaggedRows(
+            example, program.step("{}({})", runs.of_rows, name) if is_padded else name, INT64
+        )
+    if dtype_of(example) != INT64 or example.ndim != 2:
+        raise Declined("a tokenizer gives no tokens for the first text")
+    if is_padded:
+        return reshaped(program, ArrayRows(example[0], name), example)
+    program.step("{}({}.lengths.all(), {})", runtime.require, name, "a text has no tokens")
+    return OneRow(example, RaggedRows(example[0], name, INT64))

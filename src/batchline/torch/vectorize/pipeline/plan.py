@@ -1,0 +1,184 @@
+"""Choosing how a pipeline's batches are made: the more the program can do, the better."""
+
+import ast
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from batchline.diagnostics.outline import Outline
+from batchline.sources.wrapped import fetches_batches
+from batchline.torch.vectorize import outside, syntax
+from batchline.torch.vectorize.analysis import Analysis, explained
+from batchline.torch.vectorize.checks import Checks
+from batchline.torch.vectorize.conversions import objects
+from batchline.torch.vectorize.pipeline.deferring import Deferral
+from batchline.torch.vectorize.pipeline.ending import Ending
+from batchline.torch.vectorize.pipeline.flatten import Flattener
+from batchline.torch.vectorize.pipeline.lookahead import Lookahead
+from batchline.torch.vectorize.pipeline.outlining import opaque_lines
+from batchline.torch.vectorize.pipeline.reading import ReadAhead
+from batchline.torch.vectorize.pipeline.split import Split
+from batchline.torch.vectorize.pipeline.trace import ARGUMENT, Trace, Variables, place_of
+from batchline.torch.vectorize.program import INDEX, Note, Program, Run
+from batchline.torch.vectorize.values import Declined, Each, Value, Varying, parts_in
+
+_LARGE_SAMPLE_BYTES = 16 << 10  # from which a batch is worth making beside the training loop
+
+
+def _always() -> bool:
+    return True
+
+
+@dataclass
+class Plan:
+    """One way to make batches. With neither a `split` nor a `run`, it is the slow way.
+
+    Attributes:
+        is_pure: The program reads the samples itself. Otherwise it is given what was read.
+        holds: Whether its guards still do. Before a batch, a pure one leaves that to `run`.
+        still_deferrable: Whether what the deferred operations rely on is as it was.
+        is_light: Nothing but the program's own quick steps is run, so that workers would not help.
+    """
+
+    outline: Outline
+    is_pure: bool = False
+    split: Split | None = None
+    run: Run | None = None
+    ending: Ending | None = None
+    holds: Callable[[], bool] = _always
+    still_deferrable: Callable[[], bool] = _always
+    is_light: bool = False
+    draws: bool = False
+    checks: Checks = field(default_factory=Checks)
+
+
+class Planner:
+    """Plans for one dataset and `collate_fn`, as they are now. It runs none of their code.
+
+    Attributes:
+        pure: The plan in which the program does all the reading, if there is one. Otherwise, one
+            has to be made `from_examples`.
+        obstacle_stands: Whether what stood in the way of a pure plan is still as it was.
+    """
+
+    def __init__(self, dataset: Any, collate_fn: Any) -> None:
+        self._dataset, self._collate_fn = dataset, collate_fn
+        self._guards, self._guesses = Program(), None
+        self.reason: str | None = None
+        self.pure: Plan | None = None
+        program = self._program()
+        try:
+            sample = self._sample(program)
+        except Exception as error:
+            self.reason = explained(error, dataset)
+        else:
+            with suppress(Exception):
+                self.pure = self._pure_plan(program, sample)
+            self.reason = None if self.pure else "the collate_fn wants a list of samples"
+        self.obstacle_stands = program.checker()
+
+    def _program(self, *, closed: bool = False) -> Program:
+        return Program(ragged=self._collate_fn is not None, closed=closed)
+
+    def _sample(self, program: Program) -> Value:
+        outside.guard_modes(program)
+        analysis = Analysis(program)
+        if not fetches_batches(self._dataset):
+            return analysis.call(outside.method(program, self._dataset, "__getitem__"), INDEX)
+        samples = analysis.call(
+            outside.attribute(program, self._dataset, "__getitems__"), Each(INDEX)
+        )
+        if not (isinstance(samples, Each) and samples.kind is list and samples.order is None):
+            raise Declined("__getitems__ does not return a list of the samples")
+        return samples.item
+
+    def _end(self, program: Program, sample: Value) -> tuple[Ending, Run]:
+        ending = Ending(self._collate_fn or default_collate, Each(sample), program)
+        if ending.opaque and not (self._collate_fn and program.notes):
+            raise Declined("the program would save nothing")
+        return ending, program.finish(ending.result)
+
+    def _pure_plan(self, program: Program, sample: Value) -> Plan:
+        parts = (part.example for part in parts_in(sample) if isinstance(part, Varying))
+        is_large = sum(getattr(part, "nbytes", 0) for part in parts) > _LARGE_SAMPLE_BYTES
+        ending, run = self._end(program, sample)
+        notes = program.notes
+        return Plan(
+            _outline(notes or [Note("indexing and collation")], None, (), ending),
+            is_pure=True,
+            run=run,
+            ending=ending,
+            holds=program.checker(),
+            is_light=not (ending.opaque or is_large or any(note.heavy for note in notes)),
+            draws=any(note.draws for note in notes),
+        )
+
+    def trace(self) -> Trace | None:
+        """`dataset[key]` spelled out, which is what the examples are to be read with."""
+        if fetches_batches(self._dataset):
+            return None
+        self._guards = Program()
+        trace = Trace(place_of(outside.in_class(type(self._dataset), "__getitem__")))
+        guesses = Lookahead(trace, Program(ragged=True), {ARGUMENT: INDEX})
+        try:
+            flattener = Flattener(guesses, self._guards)
+            trace.result = flattener.index(trace.hold(self._dataset), ARGUMENT, trace.place)
+        except Exception:
+            return None
+        self._guesses = guesses
+        return trace if len(trace.ops) > 1 else None
+
+    def from_examples(self, sample: Any, examples: list[Variables]) -> Plan:
+        """The best plan for samples like this one, and for traces that ran like these."""
+        guesses, holds = self._guesses, self._guards.checker()
+        ahead = ReadAhead(guesses) if guesses and examples else None
+        notes = [*self._guards.notes, *(ahead.program.notes if ahead and ahead.reads else ())]
+        each_sample = opaque_lines(guesses.reasons) if guesses else ()
+        if guesses and ahead:
+            with suppress(Exception):
+                outside.guard_modes(program := self._program(closed=True))
+                deferral = Deferral(guesses, examples, program)
+                if program.notes and not any(
+                    map(program.relies_on, _attributes_set(guesses.trace))
+                ):
+                    still_deferrable = program.checker()
+                    ending, run = self._end(program, deferral.result)
+                    outline = _outline(notes + program.notes, self.reason, each_sample, ending)
+                    split = Split(self._dataset, guesses.trace, ahead, deferral)
+                    return Plan(
+                        outline,
+                        False,
+                        split,
+                        run,
+                        ending,
+                        lambda: holds() and still_deferrable(),
+                        still_deferrable,
+                    )
+        plan = Plan(_outline(notes, self.reason, each_sample, None))
+        if guesses and ahead and notes:
+            plan.split, plan.holds = Split(self._dataset, guesses.trace, ahead, None), holds
+        with suppress(Exception):
+            outside.guard_modes(program := self._program())
+            ending, run = self._end(program, objects(program, sample, "given[0]"))
+            if program.notes:
+                plan.outline = _outline(notes + program.notes, self.reason, each_sample, ending)
+                plan.run, plan.ending = run, ending
+        return plan
+
+
+def _outline(
+    notes: list[Note], reason: str | None, each_sample: Any, ending: Ending | None
+) -> Outline:
+    batched = tuple(dict.fromkeys(note.text for note in notes))
+    return Outline(reason, batched, each_sample, opaque_lines(ending.opaque) if ending else ())
+
+
+def _attributes_set(trace: Trace) -> set[str]:
+    """The names of the attributes that the traced code is seen to assign, on any object."""
+    excerpts = filter(syntax.is_excerpt, trace.objects.values())
+    trees = [*(op.node for op in trace.ops), *map(syntax.definition_of, excerpts)]
+    nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    return {node.attr for node in nodes if isinstance(node.ctx, ast.Store)}

@@ -1,0 +1,132 @@
+"""Running a dataset's trace for each sample, less what is read ahead and what is deferred."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from batchline.kernels import Indices
+from batchline.torch.vectorize.checks import identical
+from batchline.torch.vectorize.pipeline.deferring import Deferral, Deferred
+from batchline.torch.vectorize.pipeline.reading import ReadAhead
+from batchline.torch.vectorize.pipeline.trace import (
+    ARGUMENT,
+    Exit,
+    Op,
+    Trace,
+    Variables,
+    leave_unless,
+)
+
+Read = Callable[[Callable[[Any], Any]], list[Any]]
+"""Calls a function with each key of the batch, as the loader would call `__getitem__`."""
+
+
+@dataclass
+class Harvest:
+    """What reading a batch has yielded.
+
+    Attributes:
+        rows: The kept variables of each sample, if the program can go on from there.
+        samples: Gives the real samples. It runs no operation that has run already.
+        agrees: Whether what was read ahead is what was then really read.
+    """
+
+    rows: list[Any] | None
+    samples: Callable[[], list[Any]]
+    agrees: bool = True
+
+
+class Split:
+    def __init__(
+        self, dataset: Any, trace: Trace, ahead: ReadAhead, deferral: Deferral | None
+    ) -> None:
+        self._dataset, self._trace, self._ahead = dataset, trace, ahead
+        self._deferred: dict[Op, Deferred] = deferral.deferred if deferral else {}
+        loose = deferral.loose if deferral else trace.result
+        self._kept = [name for plan in self._deferred.values() for name in plan.kept]
+        self._kept += [loose] if loose else []
+        self._fixed = {
+            name: x for plan in self._deferred.values() for name, x in plan.fixed.items()
+        }
+        lines = [
+            (text, op.place) for at, op in enumerate(trace.ops) for text in self._lines(op, at)
+        ]
+        self._row = f"({''.join(f'{name}, ' for name in self._kept)})"
+        self._step = trace.compile(
+            f"ready, {ARGUMENT}", [*lines, (f"return {self._row}", trace.place)]
+        )
+
+    def _lines(self, op: Op, position: int) -> list[str]:
+        if op.condition:
+            return [leave_unless(op.condition, position)]
+        if plan := self._deferred.get(op):
+            check = (
+                [leave_unless(" and ".join(plan.conditions), position)] if plan.conditions else []
+            )
+            return check + [f"{name} = {expression}" for name, expression in plan.kept.items()]
+        if read := self._ahead.reads.get(op):
+            return [f"{op.left} = {read.answer} if {read.condition} else {op.expression}"]
+        return [op.text]
+
+    def quickly(self, read: Read, rows: Indices | None) -> Harvest:
+        step, ready = self._step, self._ahead(rows)
+        done: list[Any] = []
+        has_left = False
+
+        def get(key: Any) -> Any:
+            nonlocal has_left
+            if has_left:
+                return self._dataset[key]
+            row = step(ready, key)
+            if type(row) is not Exit:
+                done.append(row)
+                return row
+            has_left = True
+            done[:] = map(self._sample_of, done)
+            return self._resume(row.variables, row.position)
+
+        found = read(get)
+        if has_left:
+            return Harvest(None, lambda: done + found[len(done) :])
+        return Harvest(found, lambda: [*map(self._sample_of, found)])
+
+    def _sample_of(self, row: tuple[Any, ...]) -> Any:
+        variables = self._fixed | dict(zip(self._kept, row, strict=True))
+        return self._resume(variables, len(self._trace.ops))
+
+    def _resume(self, variables: Variables, position: int) -> Any:
+        """Catches up on the deferred operations before `position`, and goes on as written."""
+        trace = self._trace
+        for op in trace.ops[:position]:
+            if op in self._deferred:
+                trace.execute(self._deferred[op].later, variables)
+        trace.run(variables, position)
+        return trace.evaluate(trace.result, variables)
+
+    def carefully(self, read: Read, rows: Indices | None) -> Harvest:
+        """Makes the real samples, and keeps on the way what `quickly` would have kept."""
+        trace, ready = self._trace, self._ahead(rows)
+        harvest = Harvest([], lambda: samples)
+
+        def get(key: Any) -> Any:
+            variables = {ARGUMENT: key, "ready": ready}
+            if not trace.run(variables, before=partial(self._keep, harvest, variables)):
+                harvest.rows = None
+            if harvest.rows is not None:
+                harvest.rows.append(trace.evaluate(self._row, variables))
+            return trace.evaluate(trace.result, variables)
+
+        samples = read(get)
+        return harvest
+
+    def _keep(self, harvest: Harvest, variables: Variables, position: int) -> None:
+        ops, evaluate = self._trace.ops, partial(self._trace.evaluate, variables=variables)
+        read = self._ahead.reads.get(ops[position - 1]) if position else None
+        if read and read.key and evaluate(read.condition):
+            harvest.agrees &= identical(evaluate(read.answer), evaluate(ops[position - 1].left))
+        if position < len(ops) and (plan := self._deferred.get(ops[position])):
+            if harvest.rows is not None and all(map(evaluate, plan.conditions)):
+                variables.update({name: evaluate(copy) for name, copy in plan.kept.items()})
+            else:
+                harvest.rows = None

@@ -82,22 +82,50 @@ char* copy_axes(const Chunk& chunk, size_t axis, char* to, const char* from) {
   return to;
 }
 
-// Rows of a column-major array, read down each column in runs that stay in the cache.
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Four{__VA_ARGS__})
+#endif
+
+// Rows of a column-major array, turned over in squares of four. Those at the ends overlap.
 template <class Item>
-void copy_columns(const Chunk& chunk, char* __restrict to, const char* __restrict from,
-                  int64_t rows) {
-  constexpr int64_t kRun = 64, kSize = sizeof(Item);
+NB_INLINE void copy_columns(const Chunk& chunk, char* to, const char* from, int64_t rows) {
+  typedef Item Four __attribute__((vector_size(4 * sizeof(Item)), aligned(1), may_alias));
+  constexpr int64_t kSize = sizeof(Item);
   const auto [columns, stride] = chunk.axes[0];
-  for (int64_t first = 0; first < rows; first += kRun) {
-    const int64_t count = std::min(kRun, rows - first);
-    for (int64_t column = 0; column < columns; ++column) {
-      const char* in = from + column * stride + first * kSize;
-      char* out = to + (first * columns + column) * kSize;
-#pragma GCC unroll 4
-      for (int64_t row = 0; row < count; ++row)
-        std::memcpy(out + row * columns * kSize, in + row * kSize, kSize);
+  for (int64_t top = 0; top < rows; top += 4) {
+    for (int64_t left = 0; left < columns; left += 4) {
+      const int64_t row = std::min(top, rows - 4), column = std::min(left, columns - 4);
+      const auto in = [&](int k) { return (const Four*)(from + (column + k) * stride + row * kSize); };
+      const auto out = [&](int k) { return (Four*)(to + ((row + k) * columns + column) * kSize); };
+      const Four a = *in(0), b = *in(1), c = *in(2), d = *in(3);
+      const Four ab02 = SHUFFLE(a, b, 0, 4, 2, 6), ab13 = SHUFFLE(a, b, 1, 5, 3, 7);
+      const Four cd02 = SHUFFLE(c, d, 0, 4, 2, 6), cd13 = SHUFFLE(c, d, 1, 5, 3, 7);
+      *out(0) = SHUFFLE(ab02, cd02, 0, 1, 4, 5);
+      *out(1) = SHUFFLE(ab13, cd13, 0, 1, 4, 5);
+      *out(2) = SHUFFLE(ab02, cd02, 2, 3, 6, 7);
+      *out(3) = SHUFFLE(ab13, cd13, 2, 3, 6, 7);
     }
   }
+}
+
+// The same for fewer than four rows or columns.
+template <class Item>
+void copy_few_columns(const Chunk& chunk, char* to, const char* from, int64_t rows) {
+  constexpr int64_t kSize = sizeof(Item);
+  const auto [columns, stride] = chunk.axes[0];
+  for (int64_t column = 0; column < columns; ++column)
+#pragma GCC unroll 4
+    for (int64_t row = 0; row < rows; ++row)
+      std::memcpy(to + (row * columns + column) * kSize, from + column * stride + row * kSize, kSize);
+}
+
+VECTORISED void copy_column_major(const Chunk& chunk, char* to, const char* from, int64_t rows) {
+  const bool few = std::min(rows, chunk.row_items) < 4, wide = chunk.item_bytes == 8;
+  if (few) (wide ? copy_few_columns<uint64_t> : copy_few_columns<uint32_t>)(chunk, to, from, rows);
+  else if (wide) copy_columns<uint64_t>(chunk, to, from, rows);
+  else copy_columns<uint32_t>(chunk, to, from, rows);
 }
 
 // The `data_ptr` method of the torch storage that owns an array's memory, if one does.
@@ -262,8 +290,7 @@ NB_INLINE void Copier::copy_span(const Span& span) const {
   } else if (chunk.row_items == 1) {
     chunk.copy_items(span.to, span.from, span.rows, chunk.stride, chunk.item_bytes);
   } else if (chunk.column_major && span.rows > 1) {
-    if (chunk.item_bytes == 4) copy_columns<uint32_t>(chunk, span.to, span.from, span.rows);
-    else copy_columns<uint64_t>(chunk, span.to, span.from, span.rows);
+    copy_column_major(chunk, span.to, span.from, span.rows);
   } else {
     for (int64_t row = 0; row < span.rows; ++row)
       copy_axes(chunk, 0, span.to + row * row_bytes_, span.from + row * chunk.stride);

@@ -6,6 +6,7 @@
 #include "packing.h"
 #include "permutation.h"
 #include "randperm.h"
+#include "runs.h"
 #include "seeder.h"
 #include "sequences.h"
 
@@ -52,6 +53,7 @@ NB_MODULE(_native, module) {
       .def("__len__", &Sequences::rows)
       .def("spans", &Sequences::spans)
       .def("pad", &Sequences::pad)
+      .def("join", &Sequences::join)
       .def("strings", &Sequences::strings);
   nb::class_<Gather>(module, "Gather")
       .def_static("dense", &Gather::dense, "store"_a, "finish"_a.none())
@@ -71,8 +73,9 @@ NB_MODULE(_native, module) {
       .def("add", &Fingerprint::add, "value"_a.none())
       .def_prop_ro("value", &Fingerprint::value);
   module.def("best_fit", &best_fit);
+  module.def("join_ints", &join_ints);
   module.def("lookup", &lookup);
-  module.def("pad_ints", &pad_ints);
+  module.def("pad_runs", &pad_runs);
   module.def("permute", &permute);
   module.def("randperm", &randperm);
   module.def("write_image", &write_image);

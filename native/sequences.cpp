@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "runs.h"
+
 namespace batchline {
 namespace {
 
@@ -128,6 +130,23 @@ nb::tuple Sequences::pad(nb::handle given, const nb::bytes& fill, int64_t max_le
   return nb::make_tuple(values, lengths, mask);
 }
 
+nb::tuple Sequences::join(nb::handle given) const {
+  const Integers indices(given);
+  const std::vector<Found> found = find(indices);
+  Runs runs(found.size());
+  for (const Found& row : found) runs.add(row.length);
+  nb::object values = empty(values_.dtype_, {runs.steps()}, values_.row_shape_);
+  char* to = data_of(values);
+  Copier copier(found.size(), values_.row_bytes_);
+  for (const Found& row : found) {
+    copier.copy(values_.chunks_[row.chunk], row.start, row.length, to);
+    to += row.length * values_.row_bytes_;
+  }
+  copier.finish();
+  expect_next(indices);
+  return runs.of(values);
+}
+
 nb::list Sequences::strings(nb::handle indices, bool decode) const {
   nb::list out;
   for (const Found& row : find(Integers(indices))) {
@@ -141,34 +160,6 @@ nb::list Sequences::strings(nb::handle indices, bool decode) const {
                           : PyBytes_FromStringAndSize(text, row.length)));
   }
   return out;
-}
-
-nb::tuple pad_ints(const nb::list& lists) {
-  const npy_intp count = lists.size();
-  nb::object lengths = empty(dtype_of(NPY_INT64), {count});
-  int64_t* length = data_of<int64_t>(lengths);
-  int64_t width = 0;
-  for (npy_intp row = 0; row < count; ++row) {
-    PyObject* list = PyList_GET_ITEM(lists.ptr(), row);
-    if (!PyList_CheckExact(list)) throw nb::type_error("each row must be a list");
-    width = std::max(width, length[row] = PyList_GET_SIZE(list));
-  }
-  nb::object values = empty(dtype_of(NPY_INT64), {count, width});
-  int64_t* to = data_of<int64_t>(values);
-  for (npy_intp row = 0; row < count; ++row, to += width) {
-    // Allocating may have let another thread in.
-    PyObject* list = nb::object(lists[row]).ptr();
-    if (!PyList_CheckExact(list) || PyList_GET_SIZE(list) != length[row])
-      throw nb::value_error("a row has changed");
-    for (int64_t step = 0; step < length[row]; ++step) {
-      PyObject* number = PyList_GET_ITEM(list, step);
-      if (!PyLong_CheckExact(number)) throw nb::type_error("the rows must hold ints");
-      to[step] = PyLong_AsLongLong(number);
-      if (to[step] == -1 && PyErr_Occurred()) throw nb::python_error();
-    }
-    std::fill(to + length[row], to + width, 0);
-  }
-  return nb::make_tuple(values, lengths);
 }
 
 }  // namespace batchline

@@ -14,6 +14,7 @@ class Sequences {
   int64_t rows() const { return ends_.back(); }
   nb::tuple spans(nb::handle indices) const;
   nb::tuple pad(nb::handle indices, const nb::bytes& fill, int64_t max_length, bool left) const;
+  nb::tuple join(nb::handle indices) const;
   nb::list strings(nb::handle indices, bool decode) const;
 
  private:
@@ -34,8 +35,5 @@ class Sequences {
   std::vector<Offsets> offsets_;
   std::vector<int64_t> ends_;
 };
-
-// Python lists of ints as the rows of one array, filled up with zeros, and their lengths.
-nb::tuple pad_ints(const nb::list& lists);
 
 }  // namespace batchline

@@ -61,7 +61,9 @@ class Data:
     @cached_property
     def drawings(self) -> tuple[np.ndarray, np.ndarray]:
         """Omniglot at MNIST's size, with a number for each character."""
-        with zipfile.ZipFile(self.find("data/omniglot") / "images_background_small2.zip") as archive:
+        with zipfile.ZipFile(
+            self.find("data/omniglot") / "images_background_small2.zip"
+        ) as archive:
             names = sorted(name for name in archive.namelist() if name.endswith(".png"))
             files = [io.BytesIO(archive.read(name)) for name in names[: self.rows]]
         pixels = np.stack([Image.open(file).convert("L").resize((28, 28)) for file in files])

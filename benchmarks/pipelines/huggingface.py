@@ -22,7 +22,9 @@ def blocks(data, tokenizer, **options):
         return {key: [steps[i : i + 128] for i in starts] for key, steps in joined.items()}
 
     lines = datasets.Dataset.from_dict({"text": data.sentences * 4})
-    lines = lines.map(lambda x: tokenizer(x["text"], **options), batched=True, remove_columns="text")
+    lines = lines.map(
+        lambda x: tokenizer(x["text"], **options), batched=True, remove_columns="text"
+    )
     return lines.map(group, batched=True)
 
 

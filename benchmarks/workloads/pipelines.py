@@ -7,26 +7,6 @@ persistent workers and new ones. "First epoch" is how much longer a new loader t
 five batches than with `vectorize=False`.
 """
 
-import sys
-import tempfile
-import time
-from collections.abc import Callable
-from importlib.util import find_spec
-from itertools import islice
-from pathlib import Path
-from typing import Any
-
-import datasets
-import numpy as np
-import torch
-from torch.utils import data as stock
-from transformers import AutoTokenizer
-
-from batchline.torch import DataLoader
-from batchline.torch.vectorize.checks import identical
-from benchmarks.harness import epoch, race, record, shared
-from benchmarks.pipelines import PIPELINES, Data
-
 MODELS = {
     "bert": "google-bert/bert-base-uncased",
     "gpt2": "openai-community/gpt2",

@@ -19,7 +19,7 @@ from torch.utils import data as stock
 
 from batchline.torch import DataLoader
 from batchline.torch.vectorize import program, syntax, vectorize
-from batchline.torch.vectorize.collation import identical
+from batchline.torch.vectorize.checks import identical
 from benchmarks.harness import epoch, race, record
 
 RNG = np.random.default_rng(0)

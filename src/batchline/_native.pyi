@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike, NDArray
 
 _T = TypeVar("_T")
 _Finish: TypeAlias = Callable[[NDArray[Any]], Any] | None
+_Runs: TypeAlias = tuple[NDArray[Any], NDArray[np.int64], NDArray[np.int64], int]
 _Words: TypeAlias = NDArray[np.uint32] | None
 
 class Store:
@@ -40,6 +41,8 @@ class Sequences:
         self, indices: ArrayLike, fill: bytes, max_length: int, left: bool, /
     ) -> tuple[NDArray[Any], NDArray[np.int64], NDArray[np.bool_]]:
         """Values, lengths and mask of these rows. `fill` is one delivered item."""
+    def join(self, indices: ArrayLike, /) -> _Runs:
+        """These rows end to end, where each starts, their lengths, and the greatest of those."""
     def strings(self, indices: ArrayLike, decode: bool, /) -> list[Any]:
         """These rows of a store of bytes: decoded from UTF-8, or as `bytes`."""
 
@@ -107,11 +110,22 @@ class Fingerprint:
 def best_fit(sizes: ArrayLike, capacity: int, /) -> NDArray[np.int64]:
     """The bin of each size, when each in turn goes into the fullest bin that can still take it."""
 
+def join_ints(lists: list[list[int]], /) -> _Runs:
+    """As `Sequences.join`, for lists of ints. Any other type is a TypeError."""
+
 def lookup(items: list[int], indices: ArrayLike, /) -> NDArray[np.int64]:
     """The ints at `indices` of a list. Any other item is a TypeError."""
 
-def pad_ints(lists: list[list[int]], /) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Lists of ints, padded with zeros, and their lengths. Any other type is a TypeError."""
+def pad_runs(
+    values: NDArray[Any],
+    starts: ArrayLike,
+    lengths: ArrayLike,
+    width: int,
+    fill: bytes,
+    left: bool,
+    /,
+) -> NDArray[Any]:
+    """Each `values[start : start + length]`, filled up to `width` steps. `fill` is one item."""
 
 def permute(size: int, key: int, positions: ArrayLike, /) -> NDArray[np.int64]:
     """What the permutation of `range(size)` chosen by the 64-bit `key` holds at `positions`."""

@@ -46,7 +46,7 @@ class Report:
 
     @property
     def program(self) -> str | None:
-        """What is batched, and which lines still run for each sample. None if there is no program."""
+        """What is batched, and which lines still run for each sample, if that is known."""
         return str(self._outline or "") or None
 
     @property

@@ -162,7 +162,7 @@ class Fetcher:
 
     def fetch(self, task: Task) -> Any:
         """The task's batch: bare, or in a `Result`."""
-        if not self._restores or (self._transform is None and self.work is not Work.USER):
+        if not self._restores:
             return self._transformed(self._load(task), task)
         generators = global_generators()
         states = generators.save()

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchline.torch.vectorize import outside, runtime
+from batchline.torch.vectorize import outside, runs, runtime
 from batchline.torch.vectorize.conversions import (
     become,
     cast,
     dense,
+    ragged,
     reshaped,
     size_in_bytes,
     terms_of,
@@ -30,6 +31,7 @@ from batchline.torch.vectorize.values import (
     ArrayRows,
     Call,
     Declined,
+    RaggedRows,
     Value,
     dtype_of,
     example_of,
@@ -48,6 +50,8 @@ def calculates(program: Program, call: Call) -> Value:
         return wrap(call.example())
     if call.function is operator.add and {type(arg) for arg in call.args} in ({tuple}, {list}):
         return call.args[0] + call.args[1]
+    if call.function is operator.add and {*map(type_of, call.args)} == {list}:
+        return _join_lists(program, call)
     left, right = operands = _operands(program, call)
     example = call.example()
     dtype = dtype_of(example)
@@ -70,6 +74,21 @@ def calculates(program: Program, call: Call) -> Value:
         return replace(result, is_index=is_index)
     program.traps |= dtype.kind == "f"
     return _elementwise(program, call.function, operands, dtype, example)
+
+
+def _join_lists(program: Program, call: Call) -> RaggedRows:
+    """As in `[start] + ids + [end]`."""
+    args = outside.settled(program, call.args)
+    example = operator.add(*example_of(args))
+    if {*map(type, example)} != {int}:
+        raise Declined("lists are joined that hold something other than ints")
+    parts = [
+        program.step("{}([{}] * len(v0), int)", runs.of_lists, part)
+        if is_constant(part)
+        else ragged(program, part)
+        for part in args
+    ]
+    return RaggedRows(example, program.step("{}.followed_by({})", *parts), INT64)
 
 
 def compares(program: Program, call: Call) -> Value:

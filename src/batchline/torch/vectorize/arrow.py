@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from batchline.kernels import Array, Indices, Sequences, Store
+from batchline.kernels import Array, Sequences, Store
 from batchline.torch.vectorize import runtime
 from batchline.torch.vectorize.program import Program
 from batchline.torch.vectorize.runs import Runs
@@ -19,7 +19,6 @@ from batchline.torch.vectorize.values import (
     Value,
 )
 
-_NO_LIMIT = 1 << 62
 _MAX_UNPACKED = 1 << 26  # booleans, which are bits in Arrow and have to be copied
 
 
@@ -41,8 +40,8 @@ def read(program: Program, column: Any, rows: ArrayRows) -> Value:
     if not is_list:
         return ArrayRows(dtype.type(0), program.step("{}({})", store.take, rows, optional=True))
     sequences = Sequences(store, [*map(_offsets, chunks)])
-    parts = _runs, sequences, rows, bytes(dtype.itemsize)
-    return RaggedRows([], program.step("{}({}, {}, {})", *parts, optional=True), dtype)
+    name = program.step("{}(*{}({}))", Runs, sequences.join, rows, optional=True)
+    return RaggedRows([], name, dtype)
 
 
 def read_objects(program: Program, column: Any, rows: ArrayRows, example: Any) -> Value:
@@ -52,10 +51,6 @@ def read_objects(program: Program, column: Any, rows: ArrayRows, example: Any) -
     template = "{}([{}[e].as_py() for e in {}.tolist()], {})"
     parts = runtime.alike, column, rows, frozenset({type(example)})
     return ObjectRows(example, program.step(template, *parts, optional=True))
-
-
-def _runs(sequences: Sequences, rows: Indices, zero: bytes) -> Runs:
-    return Runs(*sequences.pad(rows, zero, _NO_LIMIT, False)[:2])
 
 
 def _numbers(chunks: list[Any]) -> list[Array] | None:

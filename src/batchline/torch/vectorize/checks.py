@@ -18,7 +18,7 @@ class Checks:
 
     def __init__(self) -> None:
         self.is_due = True
-        self._compared = self._batches = 0
+        self._compared = self.batches = 0
         self._epochs, self._next = 1, _LONG_RUN
 
     def begin_epoch(self) -> bool:
@@ -29,8 +29,8 @@ class Checks:
         return is_one
 
     def count_batch(self) -> None:
-        self._batches += 1
-        if self._batches == self._next:
+        self.batches += 1
+        if self.batches == self._next:
             self.is_due, self._compared, self._next = True, 0, 4 * self._next
 
     def passed(self, samples: int) -> None:
@@ -72,6 +72,8 @@ def identical(ours: Any, theirs: Any) -> bool:
         return len({*facts}) == 1
     if isinstance(ours, UserDict):
         return identical(vars(ours), vars(theirs))
+    if type(ours).__module__ == "tokenizers":  # an `Encoding`, which is equal to no other
+        return (ours.ids, ours.offsets) == (theirs.ids, theirs.offsets)
     if isinstance(ours, dict):
         return identical([*ours.items()], [*theirs.items()])
     if isinstance(ours, list | tuple):

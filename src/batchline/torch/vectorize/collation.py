@@ -1,5 +1,6 @@
 """Turning what a method returns into what `default_collate` would make of it."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from batchline.torch.vectorize.values import (
     Declined,
     ObjectRows,
     RaggedRows,
+    Record,
     Unread,
     Value,
     describe,
@@ -55,6 +57,8 @@ class Collation:
             is_list = isinstance(value, ObjectRows)
             texts = program.code("{}" if is_list else "[{}] * len(v0)", value)
             return program.code("tuple({})" if in_sequence else "list({})", texts)
+        if isinstance(value, Record):  # torch makes a copy of the first, with all its attributes
+            return program.code("{}({}, {})", _refilled, Code(value.first), self.of(value.fields))
         if kind is dict:
             fields = containers.as_dict(program, value).items()
             pairs = [program.code("{}: {}", key, self.of(part)) for key, part in fields]
@@ -69,6 +73,12 @@ class Collation:
                 program.code("{}({})", kind, joined) if is_namedtuple(kind) else Code(f"[{joined}]")
             )
         raise Declined(f"it returns {describe(value)}")
+
+
+def _refilled(record: Any, fields: dict[str, Any]) -> Any:
+    record = copy.copy(record)
+    record.data = fields
+    return record
 
 
 def _is_bulky(rows: ObjectRows) -> bool:

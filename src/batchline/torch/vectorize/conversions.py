@@ -57,6 +57,8 @@ def dense(program: Program, value: Value) -> ArrayRows:
         return value
     if isinstance(value, ObjectRows) and value.packed:
         return ArrayRows(value.example, value.packed)
+    if program.uneven and may_be_ragged(program, value):
+        raise Declined("it treats sequences of varying length in a way that is not supported")
     if isinstance(value, RaggedRows) and type_of(value) in ARRAYS:
         return ArrayRows(value.example, program.step("{}.even({})", value, len(value.example)))
     if isinstance(value, Unread):
@@ -122,9 +124,7 @@ def cast_runs(
         return rows
     values = ArrayRows(np.empty(1, rows.dtype), program.step("{}.values", rows))
     made = cast(program, values, dtype, singly=singly)
-    return RaggedRows(
-        rows.example, program.step("{}({}, {}.lengths)", runs.Runs, made, rows), dtype
-    )
+    return RaggedRows(rows.example, program.step("{}({}, *{}[1:])", runs.Runs, made, rows), dtype)
 
 
 def _convert_runs(program: Program, call: Call) -> RaggedRows:

@@ -217,6 +217,8 @@ class Interpreter:
 
     def _on_name(self, node: ast.Name) -> Value:
         if node.id in self._names:
+            if node.id in self._locals:
+                loops.require_lasting(self._names[node.id])
             return self._names[node.id]
         if node.id in self._locals:
             raise Declined(f"{node.id} is used before it is assigned")

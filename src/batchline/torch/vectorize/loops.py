@@ -19,6 +19,12 @@ def resolved(value: Value) -> Value:
     return value[0].each if is_filled else value
 
 
+def require_lasting(value: Value) -> None:
+    """An iterator over the samples is analysed as if it were used at once, and only once."""
+    if isinstance(value, Each) and not value.kind:
+        raise Declined("an iterator over the samples is given a name")
+
+
 class Contents:
     """What the lists and dicts that the method has built hold at one moment."""
 

@@ -85,6 +85,7 @@ class Program:
         unwrapping: Whether the condition at hand only guards the unwrapping of a tensor index.
         stacked: The lists of arrays or tensors that steps stack, whatever their layout.
         ragged: Whether a `collate_fn` follows, so that samples may rightly differ in length.
+        uneven: Whether they have been seen to, so that no step may count on one length.
         closed: Whether opaque steps run between the real code's reading and the program's. It
             then must not look into stores, which they may edit.
         in_sample: Whether the code at hand is in a loop over the samples.
@@ -92,8 +93,8 @@ class Program:
         notes: What the steps do, for the report. A program with none saves little.
     """
 
-    def __init__(self, *, ragged: bool = False, closed: bool = False) -> None:
-        self.ragged, self.closed = ragged, closed
+    def __init__(self, *, ragged: bool = False, uneven: bool = False, closed: bool = False) -> None:
+        self.ragged, self.uneven, self.closed = ragged, uneven, closed
         self.traps = self.unwrapping = self.in_sample = False
         self.stacked: list[ObjectRows] = []
         self.stores: list[Any] = []

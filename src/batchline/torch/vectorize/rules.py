@@ -85,3 +85,8 @@ def for_function(function: Any) -> Rule | None:
 
 def for_member(member: str) -> Rule | None:
     return _RULES.get(member)
+
+
+def makes_arrays(function: Any) -> bool:
+    is_converter = for_function(function) in (conversions.converts, conversions.constructs)
+    return is_converter and function not in NUMBERS

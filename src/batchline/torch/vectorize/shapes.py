@@ -22,7 +22,7 @@ from batchline.torch.vectorize.conversions import (
     size_in_bytes,
     with_constant_options,
 )
-from batchline.torch.vectorize.program import Program
+from batchline.torch.vectorize.program import Code, Program
 from batchline.torch.vectorize.values import (
     ARRAYS,
     NUMPY_NUMBERS,
@@ -31,6 +31,7 @@ from batchline.torch.vectorize.values import (
     Declined,
     Fixed,
     OneRow,
+    RaggedRows,
     Value,
     Varying,
     describe,
@@ -69,11 +70,13 @@ def views(program: Program, call: Call) -> Value:
     return rows
 
 
-def joins(program: Program, call: Call) -> ArrayRows:
+def joins(program: Program, call: Call) -> Value:
     """The rule for an operation that picks elements of a list of arrays by position alone."""
     call = _with_positional_options(program, call)
     if type(call.args[0]) not in (list, tuple):
         raise Declined("what is joined is not a list or a tuple built in the method")
+    if any(may_be_ragged(program, part) for part in call.args[0]) and _is_end_to_end(call):
+        return _end_to_end(program, call)
     parts = [_array(program, part) for part in call.args[0]]
     example = call.example()
     firsts = np.cumsum([0, *(prod(part.shape) for part in parts)]).tolist()
@@ -81,6 +84,22 @@ def joins(program: Program, call: Call) -> ArrayRows:
     moved = replace(call, args=(numbered, *call.args[1:])).example()
     joined = side_by_side(program, [cast(program, part, dtype_of(example)) for part in parts])
     return _pick(program, joined, moved, example)
+
+
+def _is_end_to_end(call: Call) -> bool:
+    axes = [*call.args[1:], *call.options.values()]
+    return call.function in (torch.cat, np.concatenate) and axes in ([], [0])
+
+
+def _end_to_end(program: Program, call: Call) -> RaggedRows:
+    example = call.example()
+    first, *others = parts = [ragged(program, part) for part in call.args[0]]
+    if {(x.dtype, x.example.shape[1:]) for x in parts} != {(dtype_of(example), example.shape[1:])}:
+        raise Declined("sequences of different dtypes or shapes are joined")
+    name = Code(first.name)
+    for other in others:
+        name = program.step("{}.followed_by({})", name, other, work=size_in_bytes(example))
+    return RaggedRows(example, name, first.dtype)
 
 
 def measures(program: Program, call: Call) -> Value:

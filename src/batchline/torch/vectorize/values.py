@@ -104,9 +104,14 @@ class OneRow(Varying):
 
 @dataclass(frozen=True, eq=False)
 class Record(Varying):
-    """A mapping of the example's class, made for each sample, that has these `fields`."""
+    """A `UserDict` of the example's class, made for each sample, that has these `fields`.
+
+    Attributes:
+        first: The variable for the first sample's, as it was made.
+    """
 
     fields: dict[str, Value]
+    first: str
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,10 +5,12 @@ has been met, so it may import the package. It has some of these tables:
 
 - `SUMMARIES`: a rule for each function, by its qualified name. A method's rule gets the receiver
   as its first argument.
-- `STAND_INS`: for a function, one that does the same for a single sample, only sooner.
+- `STAND_INS`: for a function itself, one that does the same, only sooner. It is for calls
+  that cannot be batched.
 - `TRANSPARENT`: the names of plain functions whose steps are to be followed like the user's own.
 """
 
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -26,7 +28,9 @@ def summary_of(function: Any) -> Callable[[Program, Call], Value] | None:
 
 
 def stand_in_for(function: Any) -> Callable[..., Any] | None:
-    return _look_up("STAND_INS", function)  # type: ignore[no-any-return]
+    package = _package_of(function)
+    pairs = _table(package, "STAND_INS").items() if package else ()
+    return next((ours for theirs, ours in pairs if theirs is function), None)
 
 
 def is_transparent(function: Any) -> bool:
@@ -34,30 +38,33 @@ def is_transparent(function: Any) -> bool:
 
 
 def _look_up(table: str, function: Any) -> Any:
-    if type(function).__name__ not in ("function", "cython_function_or_method"):
+    is_function = type(function).__name__ in ("function", "cython_function_or_method")
+    if not (is_function and (package := _package_of(function))):
         return None
-    package = str(function.__module__).partition(".")[0]
-    if package not in _packages():
-        return None
-    entries, name = (
-        getattr(import_module(f"{__name__}.{package}"), table, ()),
-        function.__qualname__,
-    )
-    if name not in entries or not _is_the_librarys(function, package):
+    entries, name = _table(package, table), function.__qualname__
+    owner = sys.modules.get(function.__module__)
+    if name not in entries or reduce(_member, name.split("."), owner) is not function:
         return None
     return entries[name] if isinstance(entries, dict) else True
 
 
-def _is_the_librarys(function: Any, package: str) -> bool:
-    """A patch may have taken over the name, but not the place where its code was written."""
-    is_python = type(function) is FunctionType
-    if is_python and str(function.__globals__.get("__name__")).partition(".")[0] != package:
-        return False
-    owner = sys.modules.get(function.__module__)
-    return (
-        reduce(lambda x, name: getattr(x, name, None), function.__qualname__.split("."), owner)
-        is function
-    )
+def _member(owner: Any, name: str) -> Any:
+    return getattr(owner, name, None)
+
+
+def _package_of(function: Any) -> str | None:
+    """A patch may have taken over a function's name, but not the place where it was written."""
+    if type(function) is FunctionType:
+        module = function.__globals__.get("__name__")
+    else:
+        is_named = inspect.isroutine(function) or isinstance(function, type)
+        module = function.__module__ if is_named else None
+    package = str(module).partition(".")[0]
+    return package if package in _packages() else None
+
+
+def _table(package: str, name: str) -> Any:
+    return getattr(import_module(f"{__name__}.{package}"), name, {})
 
 
 @cache

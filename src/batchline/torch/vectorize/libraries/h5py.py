@@ -1,12 +1,16 @@
-"""Rows of HDF5 datasets, read in one call."""
+"""Rows of HDF5 datasets."""
 
+import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import h5py
 import numpy as np
 
-from batchline.kernels import Array, checked_rows
-from batchline.torch.vectorize import outside
+from batchline.kernels import Array
+from batchline.torch.vectorize import outside, runtime
+from batchline.torch.vectorize.checks import identical
 from batchline.torch.vectorize.conversions import size_in_bytes
 from batchline.torch.vectorize.indexing import integers, item
 from batchline.torch.vectorize.program import Program
@@ -54,17 +58,38 @@ def _rows(program: Program, call: Call) -> Value:
     example, row = call.example(), data[example_of(first)]
     dtype_of(row)
     program.guard("{0}.id.valid and {0}.shape == {1}", data, data.shape)
-    parts = _take, data, len(data), integers(program, first)
-    rows = ArrayRows(row, program.step("{}({}, {}, {})", *parts, work=size_in_bytes(row) // 16))
+    take = (_in_file(data) if timeless else None) or partial(_one_by_one, data)
+    rows = integers(program, first)
+    program.step("{}({})", runtime.within(len(data)), rows)
+    name = program.step("{}({} % {})", take, rows, len(data), work=size_in_bytes(row) // 16)
     program.note("h5py rows", heavy=True, timeless=timeless)
     if not rest:
-        return rows
-    return ArrayRows(example, item(program, rows, tuple(rest)).name, owner=rows.name)
+        return ArrayRows(row, name)
+    return ArrayRows(example, item(program, ArrayRows(row, name), tuple(rest)).name, owner=name)
 
 
-def _take(data: Any, count: int, rows: Array) -> Array:
-    wanted, places = np.unique(checked_rows(rows, count), return_inverse=True)
-    return data[wanted][places]  # type: ignore[no-any-return]
+def _one_by_one(data: Any, rows: Array) -> Array:
+    """h5py takes longer for a list of rows than for each, since it visits every chunk between."""
+    return np.array([data[row] for row in rows.tolist()])
+
+
+def _in_file(data: Any) -> Callable[[Array], Array] | None:
+    """A function that reads rows past h5py, if they lie in the file just as they do in memory."""
+    file, offset = data.file, data.id.get_offset()
+    is_plain = data.id.get_type() == h5py.h5t.py_create(data.dtype) and not data.external
+    if file.driver != "sec2" or offset is None or data.id.get_storage_size() != data.nbytes:
+        return None
+    descriptor, dtype, shape = file.id.get_vfd_handle(), data.dtype, data.shape[1:]
+    size = data.nbytes // len(data)
+
+    def take(rows: Array) -> Array:
+        found = bytearray().join(
+            [os.pread(descriptor, size, offset + size * x) for x in rows.tolist()]
+        )
+        return np.frombuffer(found, dtype).reshape(len(rows), *shape)
+
+    ends = np.array([0, len(data) - 1])
+    return take if is_plain and identical(take(ends), _one_by_one(data, ends)) else None
 
 
 SUMMARIES = {"Group.__getitem__": _member, "Dataset.__getitem__": _rows}

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from batchline.introspection import is_unpatched
-from batchline.kernels import pad_ints
 from batchline.torch.vectorize import outside, runs, runtime
 from batchline.torch.vectorize.conversions import reshaped
 from batchline.torch.vectorize.program import Code, Program
@@ -100,12 +99,12 @@ class _Encoder:
             ]
         self._own.model = self._tokenizer.backend_tokenizer.model
         found = self._own.encode_batch_fast(inputs, add_special_tokens=self._adds_special)
-        ids = runs.Runs(*pad_ints([each.ids for each in found]))
+        ids = runs.of_lists([each.ids for each in found], int)
         if not self._own.truncation:
-            self._tokenizer._eventual_warn_about_too_long_sequence(ids.values[0], *self._warning)
+            self._tokenizer._eventual_warn_about_too_long_sequence(range(ids.width), *self._warning)
         known = {"input_ids": ids, "attention_mask": ids.filled(1)}
         return [
-            known.get(key) or runs.Runs(*pad_ints([getattr(each, _FIELDS[key]) for each in found]))
+            known.get(key) or runs.of_lists([getattr(each, _FIELDS[key]) for each in found], int)
             for key in self._keys
         ]
 
@@ -161,7 +160,10 @@ def tokenize(program: Program, call: Call) -> Value:
             name = program.step("{}.padded({}, {}, {})", name, fills[key], width, left)
         fields[key] = _field(program, one, name, is_padded=bool(width))
     program.note("the tokenizer", heavy=True)
-    return fields["input_ids"] if is_bare else Record(example, fields)
+    if is_bare:
+        return fields["input_ids"]
+    first = program.step("{}([" + "{}[0], " * len(texts) + "])", real, *texts, optional=True)
+    return Record(example, fields, first)
 
 
 def _arguments(program: Program, call: Call) -> tuple[Fixed, list[Value], dict[str, Any]]:

@@ -97,7 +97,7 @@ class _Batch:
                 parts = _pad_like, self.runs(key), ids, fill, width, left
                 self.put(key, "{}({}, {}, {}, {}, {})", *parts)
             elif key == "attention_mask":
-                self.put(key, "{}.mask({}, {}).astype({})", ids, width, left, np.int64)
+                self.put(key, "{}({}, {}, {})", _mask, ids, width, left)
         return width
 
     def finish(self, **sources: str) -> Whole:
@@ -119,6 +119,10 @@ def _width(runs: Runs, length: int | None, multiple: int | None) -> int:
     width = runs.width if length is None else length
     runtime.require(0 < width < 1 << 31, "there is no length to pad to")
     return -(-width // multiple) * multiple if multiple else width
+
+
+def _mask(ids: Runs, width: int, left: bool) -> Array:
+    return ids.filled(1).padded(0, width, left).astype(np.int64, copy=False)
 
 
 def _pad_like(runs: Runs, ids: Runs, fill: int, width: int, left: bool) -> Array:
@@ -260,16 +264,37 @@ def _seq2seq(batch: _Batch, collator: Any, return_tensors: Any) -> Whole:
         measure = partial(program.step, "{}({}, {}, {})", _width)
         _pad_labels(batch, collator, "labels", lambda labels: measure(labels, length, multiple))
         if hasattr(model, _SHIFT):
-            shift = f"{{}}.{_SHIFT}(labels={{}})"
-            batch.made["decoder_input_ids"] = program.whole(shift, model, batch.made["labels"])
+            batch.made["decoder_input_ids"] = _decoder_inputs(program, model, batch.made["labels"])
     return batch.finish()
+
+
+def _decoder_inputs(program: Program, model: Any, labels: Whole) -> Whole:
+    """Most models only shift the labels, which is quicker in NumPy. Others do it themselves."""
+    probe = np.array([[5, 9, 4, 2], [7, 2, _IGNORED, _IGNORED], [_IGNORED, _IGNORED, 8, 2]])
+    with suppress(Exception):
+        config = model.config
+        ids = [setting(program, config, f"{name}_token_id") for name in ("decoder_start", "pad")]
+        theirs = getattr(model, _SHIFT)(labels=torch.tensor(probe))
+        if identical(_shifted(torch.tensor(probe), *ids), theirs):
+            program.binding("{}.config is {}", model, config)
+            return program.whole("{}({}, {}, {})", _shifted, labels, *ids)
+    return program.whole(f"{{}}.{_SHIFT}(labels={{}})", model, labels)
+
+
+def _shifted(labels: torch.Tensor, start: int, pad: int) -> torch.Tensor:
+    given = labels.numpy()
+    out = np.empty_like(given)
+    out[:, 0], out[:, 1:] = start, given[:, :-1]
+    out[out == _IGNORED] = pad
+    return torch.from_numpy(out)
 
 
 def _seq2seq_of_known_model(program: Program, call: Call) -> Whole:
     """Looks at the model before the collator is tried, since that would run the model's code."""
     [model] = _settings(program, call.args[0].example, "model")
-    if hasattr(model, _SHIFT):
-        _require_as_written(program, model, _SHIFT)
+    for name in (_SHIFT, "_shift_right"):
+        if hasattr(model, name):
+            _require_as_written(program, model, name)
     return _seq2seq(program, call)
 
 
@@ -299,7 +324,9 @@ def _language_modelling(batch: _Batch, collator: Any) -> Whole:
     if batch.made["labels"] is None:
         require_plain(program, tokenizer, "get_special_tokens_mask")
         special = np.array(setting(program, tokenizer, "all_special_ids"))
-        batch.put("labels", "{}({}.numpy(), {}, kind='table')", np.isin, ids, special)
+        is_special = np.zeros(special.max() + 3, bool)  # with a place at each end for all others
+        is_special[special + 1] = True
+        batch.put("labels", "{}.take({}.numpy() + 1, mode='clip')", is_special, ids)
     for name in vars(collator):
         outside.attribute(program, collator, name)
     return replace(batch.finish(), draw=partial(_mask_tokens, copy.copy(collator)))

@@ -60,8 +60,10 @@ class _Sorter(Lookahead):
             return
         self.deliver(op.reads, position, op.place)
         self.lines.append(
-            (leave_unless(op.condition, position) if op.condition else op.text, op.place)
+            (leave_unless(op.condition, position) if op.condition else op.quick_text, op.place)
         )
+        if op.stand_in:
+            self.program.note(f"a quicker {op.stand_in.name}", heavy=True)
         if op.condition is None:
             self._foresee(op)
 
@@ -110,6 +112,8 @@ class _Sorter(Lookahead):
 
     def deliver(self, names: list[str], position: int, place: Place) -> None:
         """Gives these variables their real values, before the operation at `position`."""
+        if any(map(self._holds_whole, names)):  # the others may be views of it
+            names = [*names, *filter(self._holds_whole, sorted(self._pending))]
         for name in filter(self._pending.__contains__, names):
             value = self.value(name)
             self.outputs.setdefault(position, {})[name] = len(self.results)
@@ -121,6 +125,10 @@ class _Sorter(Lookahead):
             self._pending.remove(name)
             if not self.is_fixed(name):
                 del self.values[name]
+
+    def _holds_whole(self, name: str) -> bool:
+        parts = parts_in(self.value(name)) if name in self._pending else ()
+        return any(isinstance(part, Whole) for part in parts)
 
     def _foresee(self, op: Op) -> None:
         """Notes the object that an operation is likely to give, so that later ones can use it."""

@@ -14,11 +14,11 @@ from types import FunctionType
 from typing import Any
 
 from batchline.introspection import is_library_file
-from batchline.torch.vectorize import libraries, outside, syntax
+from batchline.torch.vectorize import libraries, loops, outside, rules, syntax
 from batchline.torch.vectorize.analysis import is_foundation
 from batchline.torch.vectorize.pipeline import scopes
 from batchline.torch.vectorize.pipeline.lookahead import Lookahead
-from batchline.torch.vectorize.pipeline.trace import Op, Place, is_as_expected
+from batchline.torch.vectorize.pipeline.trace import Op, Place, StandIn, is_as_expected
 from batchline.torch.vectorize.program import Program
 from batchline.torch.vectorize.values import Fixed, example_of, type_of
 
@@ -32,11 +32,12 @@ class Flattener:
 
     Attributes:
         guards: That the functions which were entered are still the ones that would be called.
+        is_promising: Whether it has seen a call that a program might make more quickly.
     """
 
     def __init__(self, lookahead: Lookahead, guards: Program) -> None:
         self.lookahead, self.trace, self.guards = lookahead, lookahead.trace, guards
-        self._depth = 0
+        self._depth, self.is_promising = 0, False
 
     def emit(self, expression: str, place: Place, count: int = 1, is_display: bool = False) -> Any:
         """Adds an operation, and gives its variable, or a tuple of `count` variables."""
@@ -82,9 +83,12 @@ class Flattener:
         if self.lookahead.is_fixed(callee):
             target = example_of(self.lookahead.value(callee))
             if stand_in := libraries.stand_in_for(target):
-                chosen = f"{self.trace.hold(stand_in)} if {callee} is {self.trace.hold(target)} else {callee}"
-                self.guards.note(f"{target.__module__}.{target.__name__}", heavy=True)
-                return self.emit(f"({chosen})({listed})", place)  # type: ignore[no-any-return]
+                result = self.trace.variable()
+                ours, theirs = map(self.trace.hold, (stand_in, target))
+                quick = f"({ours} if {callee} is {theirs} else {callee})({listed})"
+                self._add(Op((result,), plain, place, stand_in=StandIn(target.__name__, quick)))
+                self.is_promising = True
+                return result
             if entered := self._enter(callee, target, args, options, plain, place):
                 return entered
         return self.emit(plain, place)  # type: ignore[no-any-return]
@@ -105,6 +109,7 @@ class Flattener:
                 target, first, defaults = found
                 args = [*map(hold, first), *args]
                 options = {name: hold(value) for name, value in defaults.items()} | options
+            self.is_promising |= bool(libraries.summary_of(target) or rules.makes_arrays(target))
             if not self._is_worth_entering(target):
                 raise LookupError
             body = scopes.separable_body(target)
@@ -287,6 +292,7 @@ class _Frame:
             case ast.Constant(value=value):
                 return self._hold(value)
             case ast.Name(id=name) if name in self._names:
+                loops.require_lasting(self._lookahead.values.get(self._names[name]))
                 return self._names[name]
             case ast.Call():
                 return self._call(node)

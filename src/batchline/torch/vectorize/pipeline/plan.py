@@ -4,6 +4,7 @@ import ast
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any
 
 from torch.utils.data import default_collate
@@ -28,6 +29,14 @@ from batchline.torch.vectorize.values import Declined, Each, Value, Varying, par
 _LARGE_SAMPLE_BYTES = 16 << 10  # from which a batch is worth making beside the training loop
 
 
+class Caution(IntEnum):
+    """How little a plan takes for granted. It is raised when many batches prove irregular."""
+
+    NONE = 0
+    LENGTHS_VARY = 1
+    SAMPLES_VARY = 2
+
+
 def _always() -> bool:
     return True
 
@@ -41,6 +50,7 @@ class Plan:
         holds: Whether its guards still do. Before a batch, a pure one leaves that to `run`.
         still_deferrable: Whether what the deferred operations rely on is as it was.
         is_light: Nothing but the program's own quick steps is run, so that workers would not help.
+        irregular: How many of its batches have been finished the slow way.
     """
 
     outline: Outline
@@ -53,6 +63,7 @@ class Plan:
     is_light: bool = False
     draws: bool = False
     checks: Checks = field(default_factory=Checks)
+    irregular: int = 0
 
 
 class Planner:
@@ -64,8 +75,8 @@ class Planner:
         obstacle_stands: Whether what stood in the way of a pure plan is still as it was.
     """
 
-    def __init__(self, dataset: Any, collate_fn: Any) -> None:
-        self._dataset, self._collate_fn = dataset, collate_fn
+    def __init__(self, dataset: Any, collate_fn: Any, caution: Caution) -> None:
+        self._dataset, self._collate_fn, self._caution = dataset, collate_fn, caution
         self._guards, self._guesses = Program(), None
         self.reason: str | None = None
         self.pure: Plan | None = None
@@ -81,13 +92,16 @@ class Planner:
         self.obstacle_stands = program.checker()
 
     def _program(self, *, closed: bool = False) -> Program:
-        return Program(ragged=self._collate_fn is not None, closed=closed)
+        is_ragged, is_uneven = self._collate_fn is not None, self._caution >= Caution.LENGTHS_VARY
+        return Program(ragged=is_ragged, uneven=is_uneven, closed=closed)
 
     def _sample(self, program: Program) -> Value:
+        if self._caution is Caution.SAMPLES_VARY:
+            raise Declined("too many batches are irregular")
         outside.guard_modes(program)
         analysis = Analysis(program)
         if not fetches_batches(self._dataset):
-            return analysis.call(outside.method(program, self._dataset, "__getitem__"), INDEX)
+            return analysis.sample_of(self._dataset)
         samples = analysis.call(
             outside.attribute(program, self._dataset, "__getitems__"), Each(INDEX)
         )
@@ -107,7 +121,7 @@ class Planner:
         ending, run = self._end(program, sample)
         notes = program.notes
         return Plan(
-            _outline(notes or [Note("indexing and collation")], None, (), ending),
+            self._outline(notes or [Note("indexing and collation")], ending),
             is_pure=True,
             run=run,
             ending=ending,
@@ -117,8 +131,8 @@ class Planner:
         )
 
     def trace(self) -> Trace | None:
-        """`dataset[key]` spelled out, which is what the examples are to be read with."""
-        if fetches_batches(self._dataset):
+        """`dataset[key]` spelled out, to read the examples with, if that may lead to a gain."""
+        if fetches_batches(self._dataset) or self._caution is Caution.SAMPLES_VARY:
             return None
         self._guards = Program()
         trace = Trace(place_of(outside.in_class(type(self._dataset), "__getitem__")))
@@ -129,51 +143,53 @@ class Planner:
         except Exception:
             return None
         self._guesses = guesses
-        return trace if len(trace.ops) > 1 else None
+        is_promising = flattener.is_promising or guesses.timeless
+        return trace if len(trace.ops) > 1 and is_promising else None
 
     def from_examples(self, sample: Any, examples: list[Variables]) -> Plan:
         """The best plan for samples like this one, and for traces that ran like these."""
-        guesses, holds = self._guesses, self._guards.checker()
-        ahead = ReadAhead(guesses) if guesses and examples else None
-        notes = [*self._guards.notes, *(ahead.program.notes if ahead and ahead.reads else ())]
-        each_sample = opaque_lines(guesses.reasons) if guesses else ()
-        if guesses and ahead:
+        plan = Plan(self._outline([], None))
+        if self._guesses and examples:
+            ahead = ReadAhead(self._guesses)
             with suppress(Exception):
-                outside.guard_modes(program := self._program(closed=True))
-                deferral = Deferral(guesses, examples, program)
-                if program.notes and not any(
-                    map(program.relies_on, _attributes_set(guesses.trace))
-                ):
-                    still_deferrable = program.checker()
-                    ending, run = self._end(program, deferral.result)
-                    outline = _outline(notes + program.notes, self.reason, each_sample, ending)
-                    split = Split(self._dataset, guesses.trace, ahead, deferral)
-                    return Plan(
-                        outline,
-                        False,
-                        split,
-                        run,
-                        ending,
-                        lambda: holds() and still_deferrable(),
-                        still_deferrable,
-                    )
-        plan = Plan(_outline(notes, self.reason, each_sample, None))
-        if guesses and ahead and notes:
-            plan.split, plan.holds = Split(self._dataset, guesses.trace, ahead, None), holds
+                return self._deferring_plan(self._guesses, examples, ahead)
+            split = Split(self._dataset, self._guesses.trace, ahead, None)
+            if split.notes:
+                plan = Plan(
+                    self._outline(split.notes, None), split=split, holds=self._guards.checker()
+                )
         with suppress(Exception):
             outside.guard_modes(program := self._program())
             ending, run = self._end(program, objects(program, sample, "given[0]"))
             if program.notes:
-                plan.outline = _outline(notes + program.notes, self.reason, each_sample, ending)
-                plan.run, plan.ending = run, ending
+                notes = [*(plan.split.notes if plan.split else ()), *program.notes]
+                plan.outline, plan.run, plan.ending = self._outline(notes, ending), run, ending
         return plan
 
+    def _deferring_plan(
+        self, guesses: Lookahead, examples: list[Variables], ahead: ReadAhead
+    ) -> Plan:
+        outside.guard_modes(program := self._program(closed=True))
+        deferral = Deferral(guesses, examples, program)
+        if not program.notes or any(map(program.relies_on, _attributes_set(guesses.trace))):
+            raise Declined("nothing is worth putting off, or it depends on what the samples set")
+        is_traced, is_deferrable = self._guards.checker(), program.checker()
+        ending, run = self._end(program, deferral.result)
+        split = Split(self._dataset, guesses.trace, ahead, deferral)
+        return Plan(
+            self._outline(split.notes + program.notes, ending),
+            split=split,
+            run=run,
+            ending=ending,
+            holds=lambda: is_traced() and is_deferrable(),
+            still_deferrable=is_deferrable,
+        )
 
-def _outline(
-    notes: list[Note], reason: str | None, each_sample: Any, ending: Ending | None
-) -> Outline:
-    batched = tuple(dict.fromkeys(note.text for note in notes))
-    return Outline(reason, batched, each_sample, opaque_lines(ending.opaque) if ending else ())
+    def _outline(self, notes: list[Note], ending: Ending | None) -> Outline:
+        each_sample = opaque_lines(self._guesses.reasons) if self._guesses else ()
+        each_batch = opaque_lines(ending.opaque) if ending else ()
+        batched = tuple(dict.fromkeys(note.text for note in notes))
+        return Outline(self.reason, batched, each_sample, each_batch)
 
 
 def _attributes_set(trace: Trace) -> set[str]:

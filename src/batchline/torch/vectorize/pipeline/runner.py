@@ -9,7 +9,7 @@ from batchline.engine.spec import BatchProgram, SlowWay
 from batchline.kernels import Indices
 from batchline.steps import Keys, as_rows
 from batchline.torch.vectorize.checks import MAX_ANALYSES, Backoff, identical, is_too_often
-from batchline.torch.vectorize.pipeline.plan import Plan, Planner
+from batchline.torch.vectorize.pipeline.plan import Caution, Plan, Planner
 from batchline.torch.vectorize.pipeline.split import Harvest
 from batchline.torch.vectorize.pipeline.trace import ARGUMENT, Variables
 
@@ -29,11 +29,13 @@ class Kept:
 
     def __init__(self, dataset: Any, collate_fn: Any) -> None:
         self.dataset, self.collate_fn, self.backoff = dataset, collate_fn, Backoff()
+        self._caution = Caution.NONE
         self.renew()
 
     def begin_epoch(self) -> None:
         if self.is_given_up:
             if self.backoff.is_over():
+                self._caution = Caution.NONE
                 self.renew()
         elif self.plan and not self.plan.holds():
             self.renew()
@@ -41,15 +43,25 @@ class Kept:
             self.reconsider()
 
     def renew(self) -> None:
-        self.planner = Planner(self.dataset, self.collate_fn)
+        self.planner = Planner(self.dataset, self.collate_fn, self._caution)
         self.plan, self.is_given_up = self.planner.pure, False
 
     def reconsider(self) -> None:
         """A file that is opened on first use, for one, stands in the way only until then."""
         if not (self.plan and self.plan.is_pure) and not self.planner.obstacle_stands():
-            planner = Planner(self.dataset, self.collate_fn)
+            planner = Planner(self.dataset, self.collate_fn, self._caution)
             self.planner.obstacle_stands = planner.obstacle_stands
             self.plan = planner.pure or self.plan
+
+    def note_irregular(self, plan: Plan, reason: str) -> None:
+        plan.irregular += 1
+        if plan is not self.plan or not is_too_often(plan.irregular, plan.checks.batches):
+            return
+        if self._caution is Caution.SAMPLES_VARY or self.collate_fn is None:
+            self.give_up(f"too many batches are irregular: {reason}")
+        else:
+            self._caution = Caution(self._caution + 1)
+            self.renew()
 
     def give_up(self, reason: str) -> None:
         self.plan, self.is_given_up = Plan(Outline(reason)), True
@@ -61,7 +73,7 @@ class Pipeline(BatchProgram):
 
     def __init__(self, kept: Kept) -> None:
         self._kept, self._frozen = kept, False
-        self._analyses = self._batches = self._redone = 0
+        self._analyses = 0
 
     @property
     def outline(self) -> Outline:
@@ -100,12 +112,10 @@ class Pipeline(BatchProgram):
             return None
         if outputs is None:
             return None
-        self._batches += 1
         plan.checks.count_batch()
         return plan.ending.finish(outputs, list)[0]
 
     def load(self, keys: Keys, slow: SlowWay) -> Any:
-        self._batches += 1
         plan, rows = self._kept.plan, as_rows(keys)
         if plan and not plan.is_pure and not plan.holds():
             plan = self._replan()
@@ -124,7 +134,7 @@ class Pipeline(BatchProgram):
         assert plan.ending
         batch, was_used = slow.collate_with(plan.ending.finish, outputs, harvest.samples)
         if not was_used:
-            self._note_irregular("the collate_fn goes different ways")
+            self._kept.note_irregular(plan, "the collate_fn goes different ways")
         return batch
 
     def _read(self, plan: Plan, rows: Indices | None, slow: SlowWay, is_check: bool) -> Harvest:
@@ -142,7 +152,7 @@ class Pipeline(BatchProgram):
             self._kept.give_up("rows that are read together differ from those read singly")
             return None
         if harvest.rows is None or (not plan.is_pure and not harvest.rows):
-            return self._note_irregular("samples are read in different ways")
+            return self._kept.note_irregular(plan, "samples are read in different ways")
         if plan.run is None:
             plan.checks.passed(len(harvest.rows))
             return None
@@ -153,7 +163,7 @@ class Pipeline(BatchProgram):
                 given = [*map(list, zip(*harvest.rows, strict=True))]
                 outputs = plan.run(np.arange(len(harvest.rows)), False, given)
         except Exception as error:
-            return self._note_irregular(str(error))
+            return self._kept.note_irregular(plan, str(error))
         if outputs is None:
             self._replan()
             if not (is_check or plan.still_deferrable()):
@@ -171,7 +181,7 @@ class Pipeline(BatchProgram):
         if agrees:
             plan.checks.passed(count)
         elif agrees is None:
-            self._note_irregular("the collate_fn goes different ways")
+            self._kept.note_irregular(plan, "the collate_fn goes different ways")
         else:
             self._kept.give_up("a batch differs from the one made sample by sample")
         return batch
@@ -206,8 +216,3 @@ class Pipeline(BatchProgram):
         else:
             self._kept.give_up("the dataset or the collate_fn keeps changing during the epoch")
         return self._kept.plan
-
-    def _note_irregular(self, reason: str) -> None:
-        self._redone += 1
-        if is_too_often(self._redone, self._batches):
-            self._kept.give_up(f"too many batches are irregular: {reason}")

@@ -1,6 +1,7 @@
 """What the statements of a function do with its names."""
 
 import ast
+import re
 from collections.abc import Iterable, Iterator
 from types import FunctionType
 
@@ -21,6 +22,7 @@ _BIND_IN_OTHER_WAYS = (
     *(ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Global, ast.Nonlocal),
     *(ast.NamedExpr, ast.Match),
 )
+_WRITING = re.compile(r"[wax][bt+]*|r[bt]?\+[bt]?")
 _SCOPES = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.Lambda)
 
 
@@ -39,6 +41,9 @@ def separable_body(function: FunctionType) -> list[ast.stmt]:
         is_kept = isinstance(node, ast.Lambda | ast.GeneratorExp) and id(node) not in consumed
         if is_kept and mentioned([node]) & assigned(body):
             raise Declined(f"{function.__name__} keeps a closure")
+    closed = {id(node.context_expr) for node in nodes if isinstance(node, ast.withitem)}
+    if any(_writes(node) and id(node) not in closed for node in nodes):
+        raise Declined(f"{function.__name__} may count on a file being closed once it is let go")
     return body
 
 
@@ -93,7 +98,12 @@ def surely_assigned(statements: Iterable[ast.stmt]) -> set[str] | None:
     return names
 
 
-def _opens(node: ast.expr) -> bool:
+def _writes(node: ast.AST) -> bool:
+    modes = (getattr(inner, "value", None) for inner in ast.walk(node))
+    return _opens(node) and any(type(x) is str and _WRITING.fullmatch(x) for x in modes)
+
+
+def _opens(node: ast.AST) -> bool:
     """Whether this is a file, and so no context manager that swallows errors."""
     return isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("open", "File"))
 

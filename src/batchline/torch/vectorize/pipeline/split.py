@@ -17,6 +17,7 @@ from batchline.torch.vectorize.pipeline.trace import (
     Variables,
     leave_unless,
 )
+from batchline.torch.vectorize.program import Note
 
 Read = Callable[[Callable[[Any], Any]], list[Any]]
 """Calls a function with each key of the batch, as the loader would call `__getitem__`."""
@@ -38,6 +39,12 @@ class Harvest:
 
 
 class Split:
+    """A trace as one function that each sample calls.
+
+    Attributes:
+        notes: What that does more quickly than the real code, apart from what it defers.
+    """
+
     def __init__(
         self, dataset: Any, trace: Trace, ahead: ReadAhead, deferral: Deferral | None
     ) -> None:
@@ -49,6 +56,9 @@ class Split:
         self._fixed = {
             name: x for plan in self._deferred.values() for name, x in plan.fixed.items()
         }
+        quicker = (op.stand_in for op in trace.ops if op not in self._deferred)
+        self.notes = [Note(f"a quicker {each.name}") for each in quicker if each]
+        self.notes += ahead.program.notes if ahead.reads else []
         lines = [
             (text, op.place) for at, op in enumerate(trace.ops) for text in self._lines(op, at)
         ]
@@ -67,7 +77,7 @@ class Split:
             return check + [f"{name} = {expression}" for name, expression in plan.kept.items()]
         if read := self._ahead.reads.get(op):
             return [f"{op.left} = {read.answer} if {read.condition} else {op.expression}"]
-        return [op.text]
+        return [op.quick_text]
 
     def quickly(self, read: Read, rows: Indices | None) -> Harvest:
         step, ready = self._step, self._ahead(rows)

@@ -24,6 +24,13 @@ class Place(NamedTuple):
     line: int
 
 
+class StandIn(NamedTuple):
+    """A quicker expression for a call of the function `name`."""
+
+    name: str
+    expression: str
+
+
 @dataclass(eq=False)
 class Op:
     """One statement: `targets = expression`, or only the expression, or an assignment to a part.
@@ -40,10 +47,15 @@ class Op:
     condition: str | None = None
     rejoin: int = 0
     is_display: bool = False
+    stand_in: StandIn | None = None
 
     @cached_property
     def text(self) -> str:
         return f"{self.left} = {self.expression}" if self.left else self.expression
+
+    @property
+    def quick_text(self) -> str:
+        return f"{self.left} = {self.stand_in.expression}" if self.stand_in else self.text
 
     @property
     def left(self) -> str:

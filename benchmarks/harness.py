@@ -47,6 +47,7 @@ def race(
     unit: str = "µs",
     rounds: int = 7,
     patience_s: float = 6.0,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """The time, in `unit`, that each contender takes for one of the things it counts.
 
@@ -60,9 +61,9 @@ def race(
         gc.collect()
         for name, run in contenders.items():
             if spent[name] < patience_s:
-                start = time.perf_counter()
+                start = clock()
                 count = run()
-                elapsed = time.perf_counter() - start
+                elapsed = clock() - start
                 spent[name] += elapsed
                 times[name].append(elapsed / count * SCALES[unit])
     ours = times[next((name for name in times if name.startswith(OURS)), next(iter(times)))]

@@ -1,14 +1,132 @@
 """Ordinary pipelines, with only the import changed, on real data and published tokenizers.
 
-Each is read for whole shuffled epochs at batch 32, after a check that both loaders give the same
-batches, which also pays for analysis. Without workers the figure is the process's CPU time, of all
-its threads. With two workers on each side it is wall time, and torch counts at the better of
-persistent workers and new ones. "First epoch" is how much longer a new loader takes for its first
-five batches than with `vectorize=False`.
+Each is read for shuffled epochs of up to 3,200 samples at batch 32, after a check that both loaders
+give the same batches, which also pays for analysis. The figure is the CPU time of all the process's
+threads, without workers. Epochs of five batches are timed in the same way. With two persistent
+workers on each side, and with two new ones in each epoch, it is wall time. Analysis is the time
+that a new loader spends on planning, with its caches emptied. Of these last four, the row is for
+the pipeline that does worst.
 """
 
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import datasets
+import numpy as np
+import torch
+from torch.utils import data as stock
+from transformers import AutoTokenizer
+
+from batchline.torch import DataLoader
+from batchline.torch.vectorize import program, runner, syntax
+from batchline.torch.vectorize.checks import identical
+from batchline.torch.vectorize.pipeline import plan, trace
+from benchmarks.harness import epoch, race, record, shared
+from benchmarks.pipelines import PIPELINES, Data
+
+ROWS = 3200
 MODELS = {
     "bert": "google-bert/bert-base-uncased",
     "gpt2": "openai-community/gpt2",
     "t5": "google-t5/t5-small",
 }
+LOADERS = {"batchline": DataLoader, "torch": stock.DataLoader}
+ANALYSING = [
+    (runner.Vectorized, "_analyse"),
+    *((plan.Planner, name) for name in ("__init__", "trace", "from_examples")),
+]
+CACHES = syntax._definition, program._compiled, trace._parsed, trace._compiled
+
+
+def first_batches(loader: Any) -> list[Any]:
+    random.seed(0), np.random.seed(0), torch.manual_seed(0)
+    return list(islice(loader, 4))
+
+
+def compare(arguments: dict[str, Any], **options: Any) -> dict[str, float]:
+    loaders = {name: kind(**arguments) for name, kind in LOADERS.items()}
+    assert identical(*map(first_batches, loaders.values()))
+    return race({name: epoch(loader) for name, loader in loaders.items()}, **options)
+
+
+def analysis_ms(arguments: dict[str, Any]) -> float:
+    spent = []
+
+    def timed(method: Any) -> Any:
+        def run(*args: Any) -> Any:
+            start = time.process_time()
+            try:
+                return method(*args)
+            finally:
+                spent[-1] += 1e3 * (time.process_time() - start)
+
+        return run
+
+    with ExitStack() as stack:
+        for kind, name in ANALYSING:
+            stack.enter_context(patch.object(kind, name, timed(getattr(kind, name))))
+        for _ in range(5):
+            spent.append(0.0)
+            for cache in CACHES:
+                cache.cache_clear()
+            first_batches(DataLoader(**arguments))
+    return statistics.median(spent)
+
+
+def speedup(figures: dict[str, float]) -> float:
+    return figures["torch"] / figures["batchline"]
+
+
+def main(scratch: Path) -> None:
+    datasets.disable_progress_bars()
+    data = Data(shared, lambda name: AutoTokenizer.from_pretrained(MODELS[name]), scratch, ROWS)
+    others: dict[tuple[str, float], dict[str, Any]] = defaultdict(dict)
+    analyses = {}
+    for name in sys.argv[1:] or PIPELINES:
+        pipeline = PIPELINES[name]
+        arguments, title = pipeline.arguments(data), pipeline.title
+        figures = compare(arguments, rounds=21, patience_s=3, clock=time.process_time)
+        record(title, "µs a batch", figures, speedups={"torch": pipeline.target})
+        short = arguments | {
+            "shuffle": False,
+            "sampler": range(min(160, len(arguments["dataset"]))),
+        }
+        workers = arguments | {"num_workers": 2}
+        found = {
+            ("epochs of five batches", 0.97): compare(
+                short, rounds=41, patience_s=2, clock=time.process_time
+            ),
+            ("two new workers each", 1): compare(workers, patience_s=2),
+            ("two persistent workers each", 1): compare(
+                workers | {"persistent_workers": True}, patience_s=2
+            ),
+        }
+        for (setting, least), figures in found.items():
+            others[setting, least][title] = figures
+            print(f"  {setting}: {speedup(figures):.2f}×")
+        analyses[title] = analysis_ms(arguments)
+        print(f"  analysis: {analyses[title]:.1f} ms")
+    for (setting, least), results in others.items():
+        title = min(results, key=lambda title: speedup(results[title]))
+        record(
+            f"Worst with {setting}: {title}",
+            "µs a batch",
+            results[title],
+            speedups={"torch": least},
+        )
+    title = max(analyses, key=analyses.__getitem__)
+    record(f"Longest analysis: {title}", "ms", {"batchline": analyses[title]}, at_most=20)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

@@ -114,6 +114,8 @@ class Fetcher:
     def outline(self) -> Outline | None:
         if self.program:
             return self.program.outline
+        if self.wrapped and self.wrapped.work is Work.USER and self.wrapped.summaries:
+            return Outline(None, self.wrapped.summaries)
         return Outline(self.declined) if self.declined else None
 
     def freeze(self) -> bool:

@@ -5,6 +5,7 @@ Only exact types are recognised, since a subclass may index in its own way.
 
 import sys
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,12 @@ class Wrapped:
         if self._convert:
             return self._convert(self._take(indices))
         return self._take(indices)
+
+    @property
+    def summaries(self) -> tuple[str, ...]:
+        """The libraries' slow calls that `take` makes once for a whole batch."""
+        found = (getattr(source, "summaries", ()) for source in self._others)
+        return tuple(dict.fromkeys(chain.from_iterable(found)))
 
     def freeze(self) -> None:
         """Go on with the objects that the dataset holds now, even if it is given others."""

@@ -1,5 +1,6 @@
 """What the engine must know to make torch's batches, and to be torch's worker."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -40,10 +41,11 @@ class Programs(dict[int, Any]):
     """A loader's analyses of its datasets, by their ids. They stay in their process.
 
     Attributes:
-        pipeline: That of its dataset and its `collate_fn` together.
+        here: Its `pipeline` is that of the dataset and the `collate_fn` together, for this thread.
     """
 
-    pipeline: Any = None
+    def __init__(self) -> None:
+        self.here = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Programs, ()
@@ -94,11 +96,11 @@ class Tensors(Backend):
             return None
         from batchline.torch.vectorize.pipeline import Kept, Pipeline
 
-        kept = self.programs.pipeline
+        kept = getattr(self.programs.here, "pipeline", None)
         if kept and kept.dataset is dataset and same(kept.collate_fn, collate_fn):
             kept.begin_epoch()
         else:
-            kept = self.programs.pipeline = Kept(dataset, collate_fn)
+            kept = self.programs.here.pipeline = Kept(dataset, collate_fn)
         return Pipeline(kept)
 
     def _vectorized(self, dataset: Any) -> Source:

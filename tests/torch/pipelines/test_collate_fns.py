@@ -66,7 +66,7 @@ BATCHED = [
     masks = [torch.ones_like(x) for x in xs]
     return pad_sequence(xs, True, padding_side="left"), pad_sequence(masks, True)""",
     """xs, ys = zip(*batch)
-    return pad_sequence([x[:-1] for x in xs], True), pad_sequence([x[1:] for x in xs], True, -100)""",
+    return pad_sequence([x[:-1] for x in xs]), pad_sequence([x[1:] for x in xs], True, -100)""",
     """xs, ys = list(zip(*batch))
     lengths = torch.tensor(list(map(len, xs)))
     padded = pad_sequence(list(xs), True)

@@ -78,8 +78,12 @@ class Vectorized(Source):
     def __len__(self) -> int:
         return len(self._dataset)
 
+    @property
+    def summaries(self) -> list[str]:
+        return [note.text for note in self._analysed.notes if note.heavy]
+
     def _work(self) -> Work:
-        return Work.USER if any(note.heavy for note in self._analysed.notes) else Work.GATHER
+        return Work.USER if self.summaries else Work.GATHER
 
     def _freeze(self) -> None:
         self._frozen = True

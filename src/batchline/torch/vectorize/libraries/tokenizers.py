@@ -1,5 +1,8 @@
 """A fast tokenizer of `transformers`, called for one text at a time."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -7,6 +10,7 @@ import numpy as np
 from batchline.introspection import is_unpatched
 from batchline.torch.vectorize import outside, runs, runtime
 from batchline.torch.vectorize.conversions import reshaped
+from batchline.torch.vectorize.libraries._encoding import encoder_for, parts_of
 from batchline.torch.vectorize.program import Code, Program
 from batchline.torch.vectorize.values import (
     INT64,
@@ -28,7 +32,6 @@ from batchline.torch.vectorize.values import (
 _FIELDS = {
     "input_ids": "ids",
     "token_type_ids": "type_ids",
-    "attention_mask": "attention_mask",
     "special_tokens_mask": "special_tokens_mask",
 }
 _OPTIONS = {
@@ -42,7 +45,7 @@ _METHODS = (
 )
 # Before version 5, these models' classes wrap the methods in nothing but an assertion.
 _PLAIN_MODELS = {"bart", "bloom", "codegen", "deberta", "gpt2", "longformer", "roberta"}
-_STAGES = "normalizer", "pre_tokenizer", "post_processor"
+_PARALLELISM = "TOKENIZERS_PARALLELISM"
 _PROBES = "", " Über  the 3.5 wörds,\tof\na probe! 字 ", "long " * 40
 
 
@@ -68,54 +71,36 @@ def setting(program: Program, tokenizer: Any, name: str) -> Any:
     return value
 
 
-class _Encoder:
-    """Does for many texts what a backend, as it is set now, does for each. Pads nothing.
+def _encode_with(tokenizer: Any, keys: list[str], options: dict[str, Any], has_pairs: bool) -> Any:
+    """A function from texts, and perhaps their pairs, to the `Runs` of each key."""
+    backend, wanted = tokenizer.backend_tokenizer, [key for key in keys if key != "attention_mask"]
+    fields, adds_special = [_FIELDS[key] for key in wanted], options.get("add_special_tokens", True)
+    encoder, is_cut = encoder_for(backend, fields, adds_special, has_pairs), backend.truncation
 
-    It shares the backend's vocabulary and stages, but not the settings, which every call changes.
-    """
+    def encode(*texts: list[str]) -> list[runs.Runs]:
+        found = {key: runs.of_lists(x, int) for key, x in zip(wanted, encoder(*texts), strict=True)}
+        ids = found["input_ids"]
+        if not is_cut and ids.width > tokenizer.model_max_length:
+            warning = options.get("max_length"), options.get("verbose", True)
+            tokenizer._eventual_warn_about_too_long_sequence(range(ids.width), *warning)
+        return [found.get(key) or ids.filled(1) for key in keys]
 
-    def __init__(self, tokenizer: Any, options: dict[str, Any], keys: list[str]) -> None:
-        backend = tokenizer.backend_tokenizer
-        self._tokenizer, self._keys, self._own = tokenizer, keys, type(backend)(backend.model)
-        self._adds_special = options.get("add_special_tokens", True)
-        self._warning = options.get("max_length"), options.get("verbose", True)
-        for stage in _STAGES:
-            if (part := getattr(backend, stage)) is not None:
-                setattr(self._own, stage, part)
-        self._own.add_tokens(
-            [token for _, token in sorted(backend.get_added_tokens_decoder().items())]
-        )
-        self._own.encode_special_tokens = backend.encode_special_tokens
-        if backend.truncation:
-            self._own.enable_truncation(**backend.truncation)
-        if _parts(self._own) != _parts(backend) or getattr(backend.model, "dropout", None):
-            raise Declined("a tokenizer is random, or cannot be copied")
-
-    def __call__(self, texts: list[str], pairs: list[str] | None = None) -> list[runs.Runs]:
-        inputs: Any = texts
-        if pairs is not None:
-            inputs = [
-                (text, pair) if pair else text for text, pair in zip(texts, pairs, strict=True)
-            ]
-        self._own.model = self._tokenizer.backend_tokenizer.model
-        found = self._own.encode_batch_fast(inputs, add_special_tokens=self._adds_special)
-        ids = runs.of_lists([each.ids for each in found], int)
-        if not self._own.truncation:
-            self._tokenizer._eventual_warn_about_too_long_sequence(range(ids.width), *self._warning)
-        known = {"input_ids": ids, "attention_mask": ids.filled(1)}
-        return [
-            known.get(key) or runs.of_lists([getattr(each, _FIELDS[key]) for each in found], int)
-            for key in self._keys
-        ]
+    return encode
 
 
-def _parts(backend: Any) -> list[Any]:
-    """All that decides how a backend splits a text, but for its vocabulary."""
-    stages = (getattr(backend, stage) for stage in _STAGES)
-    states = [None if stage is None else stage.__getstate__() for stage in stages]
-    return [*states, backend.get_added_tokens_decoder()]
+@contextmanager
+def _without_threads() -> Iterator[None]:
+    """Once the library has started threads, it complains in every worker that is forked."""
+    is_set = _PARALLELISM in os.environ
+    os.environ.setdefault(_PARALLELISM, "false")
+    try:
+        yield
+    finally:
+        if not is_set:
+            os.environ.pop(_PARALLELISM, None)
 
 
+@_without_threads()
 def tokenize(program: Program, call: Call) -> Value:
     """The rule for `tokenizer(text)`, `.encode_plus()` and `.encode()`."""
     owner, texts, options = _arguments(program, call)
@@ -127,7 +112,7 @@ def tokenize(program: Program, call: Call) -> Value:
         setting(program, tokenizer, name)
     setting(program, tokenizer, "split_special_tokens")
     backend = outside.attribute(program, tokenizer, "_tokenizer").example
-    program.binding("{}({}) == {}", _parts, backend, _parts(backend))
+    program.binding("{}({}) == {}", parts_of, backend, parts_of(backend))
 
     def real(texts: list[str]) -> Any:
         return call.function(tokenizer, *texts, **options)
@@ -135,7 +120,8 @@ def tokenize(program: Program, call: Call) -> Value:
     example = real(example_of(texts))  # which leaves the backend set as these options set it
     is_bare = not hasattr(example, "keys")
     examples = {"input_ids": example} if is_bare else dict(example)
-    encoder, padding = _Encoder(tokenizer, options, [*examples]), backend.padding or {}
+    encoder = _encode_with(tokenizer, [*examples], options, len(texts) == 2)
+    padding = backend.padding or {}
     width, multiple = padding.get("length"), padding.get("pad_to_multiple_of")
     if multiple and (not width or width % multiple):
         raise Declined("each text is padded to a multiple of some length")

@@ -30,13 +30,14 @@ def shared(name: str) -> Path:
     return SHARED / name
 
 
-def epoch(loader: Iterable[object]) -> Callable[[], int]:
-    """A contender that runs one whole epoch of `loader`, and counts batches."""
+def epoch(loader: Iterable[object], count: int = 1) -> Callable[[], int]:
+    """A contender that runs `count` whole epochs of `loader`, and counts batches."""
 
     def run() -> int:
         batches = 0
-        for _ in loader:
-            batches += 1
+        for _ in range(count):
+            for _ in loader:
+                batches += 1
         return batches
 
     return run

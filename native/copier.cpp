@@ -95,8 +95,9 @@ NB_INLINE void copy_columns(const Chunk& chunk, char* to, const char* from, int6
   constexpr int64_t kSize = sizeof(Item);
   const auto [columns, stride] = chunk.axes[0];
   for (int64_t top = 0; top < rows; top += 4) {
+    const int64_t row = std::min(top, rows - 4);
     for (int64_t left = 0; left < columns; left += 4) {
-      const int64_t row = std::min(top, rows - 4), column = std::min(left, columns - 4);
+      const int64_t column = std::min(left, columns - 4);
       const auto in = [&](int k) { return (const Four*)(from + (column + k) * stride + row * kSize); };
       const auto out = [&](int k) { return (Four*)(to + ((row + k) * columns + column) * kSize); };
       const Four a = *in(0), b = *in(1), c = *in(2), d = *in(3);
@@ -274,7 +275,7 @@ NB_INLINE void Copier::prefetch_span(const Span& span) const {
   if (span.chunk->column_major) {
     const auto [columns, stride] = span.chunk->axes[0];
     for (int64_t column = 0; column < std::min(columns, kPrefetchColumns); ++column)
-      prefetch_bytes(span.from + column * stride, span.rows * span.chunk->item_bytes);
+      prefetch_bytes(span.from + column * stride, span.rows * span.chunk->item_bytes, 2 * kCacheLine);
     return;
   }
   const int64_t stored = span.rows * span.chunk->row_items * span.chunk->item_bytes;

@@ -110,6 +110,34 @@ def tokenizer_over_arrow(data):
     return {"dataset": Wrapper(datasets.Dataset.from_pandas(data.tweets), data.tokenizer("bert"))}
 
 
+class Summaries(Dataset):
+    def __init__(self, texts, tokenizer):
+        self.texts, self.tokenizer = texts, tokenizer
+
+    def __len__(self):
+        return len(self.texts)
+
+    def encode(self, text, length):
+        return self.tokenizer(
+            text, max_length=length, padding="max_length", truncation=True, return_tensors="pt"
+        )
+
+    def __getitem__(self, index):
+        source = self.encode("summarize: " + self.texts[index], 128)
+        labels = self.encode(self.texts[index][:40], 32)["input_ids"]
+        labels[labels == self.tokenizer.pad_token_id] = -100
+        return {
+            "input_ids": source["input_ids"].squeeze(),
+            "attention_mask": source["attention_mask"].squeeze(),
+            "labels": labels.squeeze(),
+        }
+
+
+@pipeline("Tokenizer in __getitem__, T5 with masked labels", 2.5)
+def tokenizer_for_t5(data):
+    return {"dataset": Summaries(data.tweets.text.tolist(), data.tokenizer("t5"))}
+
+
 class Encodings(Dataset):
     def __init__(self, encodings, labels):
         self.encodings, self.labels = encodings, labels
@@ -234,6 +262,22 @@ class Utterances(Dataset):
 @pipeline("pad_sequence: frames of speech", 2.5)
 def padded_frames(data):
     return {"dataset": Utterances(data.vowels), "collate_fn": pad_collate}
+
+
+def fill_by_hand(batch):
+    batch.sort(key=lambda pair: len(pair[0]), reverse=True)
+    sequences, labels = zip(*batch)  # noqa: B905
+    lengths = [len(sequence) for sequence in sequences]
+    padded = torch.zeros(len(sequences), max(lengths)).long()
+    for i, sequence in enumerate(sequences):
+        padded[i, : lengths[i]] = sequence[: lengths[i]]
+    return padded, lengths, torch.tensor(labels)
+
+
+@pipeline("A tensor of zeros filled by hand")
+def filled_by_hand(data):
+    dataset = Sentences(numbered(data.tweets.text), data.tweets.label.tolist())
+    return {"dataset": dataset, "collate_fn": fill_by_hand}
 
 
 def pad_by_hand(batch):

@@ -8,6 +8,7 @@ that a new loader spends on planning, with its caches emptied. Of these last fou
 the pipeline that does worst.
 """
 
+import gc
 import random
 import statistics
 import sys
@@ -52,10 +53,11 @@ def first_batches(loader: Any) -> list[Any]:
     return list(islice(loader, 4))
 
 
-def compare(arguments: dict[str, Any], **options: Any) -> dict[str, float]:
+def compare(arguments: dict[str, Any], epochs: int = 1, **options: Any) -> dict[str, float]:
     loaders = {name: kind(**arguments) for name, kind in LOADERS.items()}
     assert identical(*map(first_batches, loaders.values()))
-    return race({name: epoch(loader) for name, loader in loaders.items()}, **options)
+    gc.freeze()  # or collecting between rounds takes longer than the rounds
+    return race({name: epoch(loader, epochs) for name, loader in loaders.items()}, **options)
 
 
 def analysis_ms(arguments: dict[str, Any]) -> float:
@@ -94,7 +96,7 @@ def main(scratch: Path) -> None:
     for name in sys.argv[1:] or PIPELINES:
         pipeline = PIPELINES[name]
         arguments, title = pipeline.arguments(data), pipeline.title
-        figures = compare(arguments, rounds=21, patience_s=3, clock=time.process_time)
+        figures = compare(arguments, rounds=21, patience_s=2, clock=time.process_time)
         record(title, "µs a batch", figures, speedups={"torch": pipeline.target})
         short = arguments | {
             "shuffle": False,
@@ -103,11 +105,11 @@ def main(scratch: Path) -> None:
         workers = arguments | {"num_workers": 2}
         found = {
             ("epochs of five batches", 0.97): compare(
-                short, rounds=41, patience_s=2, clock=time.process_time
+                short, 10, rounds=21, patience_s=1.5, clock=time.process_time
             ),
-            ("two new workers each", 1): compare(workers, patience_s=2),
+            ("two new workers each", 1): compare(workers, patience_s=1),
             ("two persistent workers each", 1): compare(
-                workers | {"persistent_workers": True}, patience_s=2
+                workers | {"persistent_workers": True}, patience_s=1
             ),
         }
         for (setting, least), figures in found.items():

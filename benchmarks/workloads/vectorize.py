@@ -145,10 +145,6 @@ def first_batches(loader: Any) -> list[Any]:
     return list(islice(loader, 5))
 
 
-def epochs(loader: Any, count: int) -> Any:
-    return lambda: sum(epoch(loader)() for _ in range(count))
-
-
 def analysis_ms(dataset: Rows) -> float:
     times = []
     for _ in range(5):
@@ -182,7 +178,7 @@ def main() -> None:
         kinds = {"batchline": DataLoader, "torch": stock.DataLoader}
         loaders = {name: loader(short, 32, shuffle=True) for name, loader in kinds.items()}
         assert identical(*map(first_batches, loaders.values()))
-        figures = race({name: epochs(loader, 100) for name, loader in loaders.items()}, rounds=15)
+        figures = race({name: epoch(loader, 100) for name, loader in loaders.items()}, rounds=15)
         work = f"Own Dataset: {kind.__doc__}, epochs of five batches"
         record(work, "µs a batch", figures, speedups={"torch": 0.97})
     record("Own Dataset: analysing __getitem__", "ms", {"batchline": max(analyses)}, at_most=5)

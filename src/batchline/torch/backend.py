@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,9 +19,8 @@ from batchline.sources.pad_collate import PadCollate
 from batchline.sources.wrapped import Declined, Wrapped, parts_of
 from batchline.structure import to_tensors
 from batchline.tensors import is_plain_tensor
+from batchline.torch.stacking import quicker_collate_fns
 
-_SMALL_ARRAY_BYTES = 4096
-_layout = attrgetter("dtype", "shape", "strides")
 _ROW_TYPES = torch.Tensor, np.ndarray, np.generic, bool, float, str, bytes, tuple, list, dict
 
 
@@ -61,16 +59,9 @@ class Tensors(Backend):
     def collate(self, samples: list[Any]) -> Any:
         self._collating = True
         try:
-            return stock.collate(samples, collate_fn_map=self._collate_fns())
+            return stock.collate(samples, collate_fn_map=quicker_collate_fns())
         finally:
             self._collating = False
-
-    def _collate_fns(self) -> dict[Any, Any]:
-        functions = stock.default_collate_fn_map
-        untouched = functions.get(np.ndarray) is stock.collate_numpy_array_fn and functions.get(
-            torch.Tensor
-        ) in (stock.collate_tensor_fn, self._stack)
-        return {**functions, np.ndarray: _stack_arrays} if untouched else functions
 
     def convert(self, batch: Any) -> Any:
         return to_tensors(batch)
@@ -137,25 +128,6 @@ class Tensors(Backend):
             if memory is not None and all(_can_share(sample, first) for sample in samples):
                 out = torch.from_numpy(memory).view(first.dtype).view(len(samples), *first.shape)
         return torch.stack(samples, out=out).contiguous()  # as from torch's workers
-
-
-def _stack_arrays(samples: Any, *, collate_fn_map: Any = None) -> Any:
-    """Small, like arrays are stacked before they become a tensor, and not made tensors singly."""
-    first = samples[0]
-    if (
-        first.ndim
-        and first.nbytes < _SMALL_ARRAY_BYTES
-        and first.dtype.kind in "biuf"
-        and first.dtype.isnative
-        and first.itemsize <= 8
-        and set(map(type, samples)) == {np.ndarray}
-        and len(set(map(_layout, samples))) == 1
-        and first.flags.c_contiguous
-        and min(first.strides) >= 0
-        and not torch.overrides.has_torch_function((first,))  # as under set_default_device
-    ):
-        return torch.from_numpy(np.array(samples))
-    return stock.collate_numpy_array_fn(samples, collate_fn_map=collate_fn_map)
 
 
 def _can_share(sample: Any, first: torch.Tensor) -> bool:

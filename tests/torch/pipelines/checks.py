@@ -19,7 +19,8 @@ def facts(batch):
         data = batch.numpy().tobytes()
         return type(batch), batch.dtype, batch.shape, batch.numel() and strides, data
     if isinstance(batch, np.ndarray | np.generic):
-        return type(batch), batch.dtype, batch.shape, batch.flags.c_contiguous, batch.tobytes()
+        data = repr(batch) if batch.dtype == object else batch.tobytes()
+        return type(batch), batch.dtype, batch.shape, batch.flags.c_contiguous, data
     if isinstance(batch, UserDict):
         encodings = getattr(batch, "encodings", None)
         return type(batch), facts(batch.data), encodings and [x.offsets for x in encodings]

@@ -1,4 +1,4 @@
-"""Tokenizers of the three common kinds, trained on the spot."""
+"""Tokenizers of the common kinds, trained on the spot."""
 
 import random
 from functools import cache
@@ -33,9 +33,9 @@ def _gpt2():
     return backend, trainers.BpeTrainer, {"eos_token": "<|end|>"}, ["input_ids", "attention_mask"]
 
 
-def _t5():
+def _t5(*first):
     backend = Tokenizer(models.BPE(unk_token="<unk>"))
-    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*first, pre_tokenizers.Metaspace()])
     backend.post_processor = processors.TemplateProcessing(
         "$A </s>", "$A </s> $B </s>", [("</s>", 1)]
     )
@@ -43,9 +43,17 @@ def _t5():
     return backend, trainers.BpeTrainer, special, ["input_ids", "attention_mask"]
 
 
+KINDS = {
+    "bert": _bert,
+    "gpt2": _gpt2,
+    "t5": lambda: _t5(pre_tokenizers.WhitespaceSplit()),
+    "sentencepiece": _t5,
+}
+
+
 @cache
 def _trained(kind):
-    backend, trainer, special, names = {"bert": _bert, "gpt2": _gpt2, "t5": _t5}[kind]()
+    backend, trainer, special, names = KINDS[kind]()
     settings = trainer(vocab_size=70, special_tokens=[*special.values()], show_progress=False)
     backend.train_from_iterator(texts(50), settings)
     return backend.to_str(), special | {"model_input_names": names, "model_max_length": 200}

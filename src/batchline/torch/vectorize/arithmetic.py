@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchline.torch.vectorize import outside, runs, runtime
+from batchline.torch.vectorize import outside, runs, runtime, texts
 from batchline.torch.vectorize.conversions import (
     become,
     cast,
@@ -50,6 +50,8 @@ def calculates(program: Program, call: Call) -> Value:
         return wrap(call.example())
     if call.function is operator.add and {type(arg) for arg in call.args} in ({tuple}, {list}):
         return call.args[0] + call.args[1]
+    if call.function is operator.add and all(map(texts.is_text, call.args)):
+        return texts.treats(program, call)
     if call.function is operator.add and {*map(type_of, call.args)} == {list}:
         return _join_lists(program, call)
     left, right = operands = _operands(program, call)

@@ -16,6 +16,7 @@ from batchline.torch.vectorize.values import (
     Each,
     Fixed,
     ObjectRows,
+    OneRow,
     RaggedRows,
     Value,
     Whole,
@@ -74,6 +75,8 @@ class Delivery:
         program, kind = self._program, type(value)
         if isinstance(value, ObjectRows):
             return Code(value.name)
+        if isinstance(value, OneRow):
+            return self._new("[e[None] for e in {}]", self._numbers(value.row))
         if isinstance(value, ArrayRows | RaggedRows):
             return self._numbers(value)
         if kind in (dict, list, tuple) or is_namedtuple(kind):

@@ -1,5 +1,6 @@
 """Doing for many texts what the backend of a fast tokenizer, as it is set now, does for each."""
 
+import json
 import re
 from itertools import chain
 from typing import Any
@@ -17,9 +18,14 @@ _MAX_WORDS, _MAX_WORD_LENGTH = 100_000, 64
 def parts_of(backend: Any) -> list[Any]:
     """What decides how a backend splits a text. Of its vocabulary, only the size."""
     stages = (getattr(backend, stage) for stage in _STAGES)
-    states = [None if stage is None else stage.__getstate__() for stage in stages]
     model = backend.get_vocab_size(False), getattr(backend.model, "dropout", None)
-    return [*states, *model, backend.get_added_tokens_decoder()]
+    return [*map(_state, stages), *model, backend.get_added_tokens_decoder()]
+
+
+def _state(stage: Any) -> Any:
+    kind = type(stage).__name__
+    # A precompiled normalizer has no settings, and a table that takes long to write out.
+    return kind if kind in ("NoneType", "Precompiled") else stage.__getstate__()
 
 
 def encoder_for(backend: Any, fields: list[str], adds_special: bool, has_pairs: bool) -> "Encoder":
@@ -55,12 +61,14 @@ class Encoder:
 
 
 def _goes_word_by_word(backend: Any) -> bool:
-    """Whether, as for BERT, GPT-2 and RoBERTa, no token depends on what lies beyond a space."""
+    """Whether, as for BERT, GPT-2 and T5, no token depends on what lies beyond a space."""
     normalizer, splitter = backend.normalizer, backend.pre_tokenizer
     match type(normalizer).__name__, type(splitter).__name__:
         case "BertNormalizer" | "NoneType", "BertPreTokenizer":
             pass
         case "NoneType", "ByteLevel" if splitter.use_regex:
+            pass
+        case "Precompiled" | "NoneType", "Sequence" if _is_t5s(json.loads(_state(splitter))):
             pass
         case _:
             return False
@@ -70,6 +78,11 @@ def _goes_word_by_word(backend: Any) -> bool:
     if any(token.rstrip for token in added) or any(" " in form for form in forms):
         return False
     return not cut or (cut["strategy"] != "only_second" and not cut["stride"])
+
+
+def _is_t5s(splitter: dict[str, Any]) -> bool:
+    steps = [(step["type"], step.get("prepend_scheme")) for step in splitter["pretokenizers"]]
+    return steps == [("WhitespaceSplit", None), ("Metaspace", "always")]
 
 
 class _WordEncoder(Encoder):

@@ -20,6 +20,7 @@ from batchline.torch.vectorize.values import (
     Declined,
     Each,
     Fixed,
+    ObjectRows,
     RaggedRows,
     Unread,
     Value,
@@ -115,10 +116,12 @@ def _plain(program: Program, column: Any, rows: ArrayRows, example: Any) -> Valu
 
 def _formatted(program: Program, found: Value, example: Any) -> Value:
     kind = type(example)
-    if found is None or kind not in ARRAYS | NUMBERS | {str, bytes}:
+    if found is None or kind not in ARRAYS | NUMBERS | {str, np.str_}:
         return Unread(example)
     if isinstance(found, RaggedRows):
         return replace(cast_runs(program, found, dtype_of(example)), example=example)
+    if kind is np.str_:
+        return ObjectRows(example, program.step("[*{}({})]", np.array, found, optional=True))
     if not isinstance(found, ArrayRows):
         return replace(found, example=example)
     if kind is not torch.Tensor and found.dtype.kind == "f":  # a NaN can change the others' type

@@ -108,9 +108,9 @@ def tokenize(program: Program, call: Call) -> Value:
     if not getattr(tokenizer, "is_fast", False) or hasattr(tokenizer, "_switch_to_input_mode"):
         raise Declined("a tokenizer is not a fast one, or switches between languages")
     require_plain(program, tokenizer, _METHODS)
-    for name in ("padding_side", "truncation_side", "model_input_names", "model_max_length"):
-        setting(program, tokenizer, name)
-    setting(program, tokenizer, "split_special_tokens")
+    for name in ("padding_side", "truncation_side", "model_max_length", "split_special_tokens"):
+        program.guard(f"{{}}.{name} == {{}}", tokenizer, getattr(tokenizer, name))
+    setting(program, tokenizer, "model_input_names")
     backend = outside.attribute(program, tokenizer, "_tokenizer").example
     program.binding("{}({}) == {}", parts_of, backend, parts_of(backend))
 

@@ -79,19 +79,25 @@ class Flattener:
 
     def call(self, callee: str, args: list[str], options: dict[str, str], place: Place) -> str:
         listed = ", ".join([*args, *(f"{name}={value}" for name, value in options.items())])
-        plain = f"{callee}({listed})"
+        if self.lookahead.is_fixed(callee):
+            target = example_of(self.lookahead.value(callee))
+            if entered := self._enter(callee, target, args, options, f"{callee}({listed})", place):
+                return entered
+        return self.call_as_written(callee, listed, place)
+
+    def call_as_written(self, callee: str, listed: str, place: Place) -> str:
+        op = Op((self.trace.variable(),), f"{callee}({listed})", place)
         if self.lookahead.is_fixed(callee):
             target = example_of(self.lookahead.value(callee))
             if stand_in := libraries.stand_in_for(target):
-                result = self.trace.variable()
                 ours, theirs = map(self.trace.hold, (stand_in, target))
                 quick = f"({ours} if {callee} is {theirs} else {callee})({listed})"
-                self._add(Op((result,), plain, place, stand_in=StandIn(target.__name__, quick)))
-                self.is_promising = True
-                return result
-            if entered := self._enter(callee, target, args, options, plain, place):
-                return entered
-        return self.emit(plain, place)  # type: ignore[no-any-return]
+                op.stand_in = StandIn(target.__name__, quick)
+            while found := outside.callee(Program(), target):
+                target = found[0]
+            op.has_summary = libraries.summary_of(target) is not None
+            self.is_promising |= bool(stand_in or op.has_summary or rules.makes_arrays(target))
+        return self._add(op).left
 
     def _enter(
         self,
@@ -109,7 +115,6 @@ class Flattener:
                 target, first, defaults = found
                 args = [*map(hold, first), *args]
                 options = {name: hold(value) for name, value in defaults.items()} | options
-            self.is_promising |= bool(libraries.summary_of(target) or rules.makes_arrays(target))
             if not self._is_worth_entering(target):
                 raise LookupError
             body = scopes.separable_body(target)
@@ -365,7 +370,8 @@ class _Frame:
             or any(isinstance(x, ast.Starred) for x in args)
             or not all(x.arg for x in keywords)
         ):
-            return self._emit(f"{callee}({', '.join(map(ast.unparse, args + keywords))})")  # type: ignore[no-any-return]
+            listed = ", ".join(map(ast.unparse, args + keywords))
+            return self._flattener.call_as_written(callee, listed, self.place)
         options = {keyword.arg: keyword.value.id for keyword in keywords}
         return self._flattener.call(callee, [arg.id for arg in args], options, self.place)
 

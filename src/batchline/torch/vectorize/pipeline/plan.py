@@ -20,7 +20,6 @@ from batchline.torch.vectorize.pipeline.ending import Ending
 from batchline.torch.vectorize.pipeline.flatten import Flattener
 from batchline.torch.vectorize.pipeline.lookahead import Lookahead
 from batchline.torch.vectorize.pipeline.outlining import opaque_lines
-from batchline.torch.vectorize.pipeline.reading import ReadAhead
 from batchline.torch.vectorize.pipeline.split import Split
 from batchline.torch.vectorize.pipeline.trace import ARGUMENT, Trace, Variables, place_of
 from batchline.torch.vectorize.program import INDEX, Note, Program, Run
@@ -150,14 +149,12 @@ class Planner:
         """The best plan for samples like this one, and for traces that ran like these."""
         plan = Plan(self._outline([], None))
         if self._guesses and examples:
-            ahead = ReadAhead(self._guesses)
             with suppress(Exception):
-                return self._deferring_plan(self._guesses, examples, ahead)
-            split = Split(self._dataset, self._guesses.trace, ahead, None)
-            if split.notes:
-                plan = Plan(
-                    self._outline(split.notes, None), split=split, holds=self._guards.checker()
-                )
+                return self._deferring_plan(self._guesses, examples)
+            with suppress(Exception):
+                split, holds = self._split(self._guesses, examples, None)
+                if split.notes:
+                    plan = Plan(self._outline(split.notes, None), split=split, holds=holds)
         with suppress(Exception):
             outside.guard_modes(program := self._program())
             ending, run = self._end(program, objects(program, sample, "given[0]"))
@@ -166,24 +163,32 @@ class Planner:
                 plan.outline, plan.run, plan.ending = self._outline(notes, ending), run, ending
         return plan
 
-    def _deferring_plan(
-        self, guesses: Lookahead, examples: list[Variables], ahead: ReadAhead
-    ) -> Plan:
+    def _deferring_plan(self, guesses: Lookahead, examples: list[Variables]) -> Plan:
         outside.guard_modes(program := self._program(closed=True))
         deferral = Deferral(guesses, examples, program)
-        if not program.notes or any(map(program.relies_on, _attributes_set(guesses.trace))):
-            raise Declined("nothing is worth putting off, or it depends on what the samples set")
-        is_traced, is_deferrable = self._guards.checker(), program.checker()
+        if not program.notes:
+            raise Declined("nothing is worth putting off")
+        _require_unassigned(program, guesses.trace)
+        is_deferrable = program.checker()
         ending, run = self._end(program, deferral.result)
-        split = Split(self._dataset, guesses.trace, ahead, deferral)
+        split, holds = self._split(guesses, examples, deferral)
         return Plan(
             self._outline(split.notes + program.notes, ending),
             split=split,
             run=run,
             ending=ending,
-            holds=lambda: is_traced() and is_deferrable(),
+            holds=lambda: holds() and is_deferrable(),
             still_deferrable=is_deferrable,
         )
+
+    def _split(
+        self, guesses: Lookahead, examples: list[Variables], deferral: Deferral | None
+    ) -> tuple[Split, Callable[[], bool]]:
+        split = Split(self._dataset, guesses, examples[0], deferral)
+        for program in split.programs:
+            _require_unassigned(program, guesses.trace)
+        checkers = [program.checker() for program in (self._guards, *split.programs)]
+        return split, lambda: all(holds() for holds in checkers)
 
     def _outline(self, notes: list[Note], ending: Ending | None) -> Outline:
         each_sample = opaque_lines(self._guesses.reasons) if self._guesses else ()
@@ -192,9 +197,10 @@ class Planner:
         return Outline(self.reason, batched, each_sample, each_batch)
 
 
-def _attributes_set(trace: Trace) -> set[str]:
-    """The names of the attributes that the traced code is seen to assign, on any object."""
+def _require_unassigned(program: Program, trace: Trace) -> None:
+    """Shows that the traced code assigns no attribute, on any object, that a guard reads."""
     excerpts = filter(syntax.is_excerpt, trace.objects.values())
     trees = [*(op.node for op in trace.ops), *map(syntax.definition_of, excerpts)]
     nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute))
-    return {node.attr for node in nodes if isinstance(node.ctx, ast.Store)}
+    if any(program.relies_on(node.attr) for node in nodes if isinstance(node.ctx, ast.Store)):
+        raise Declined("a step depends on what the samples set")

@@ -4,7 +4,6 @@ The keys are only a guess. A sample that asks for another does its own reading.
 """
 
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,22 +12,9 @@ from batchline.kernels import Indices
 from batchline.torch.vectorize.delivery import Delivery
 from batchline.torch.vectorize.indexing import integers
 from batchline.torch.vectorize.pipeline.lookahead import Lookahead
-from batchline.torch.vectorize.pipeline.trace import ARGUMENT, Op, is_as_expected
+from batchline.torch.vectorize.pipeline.trace import ARGUMENT, Op, Shortcut, is_as_expected
 from batchline.torch.vectorize.program import INDEX, Code, Program
 from batchline.torch.vectorize.values import Declined, example_of
-
-
-@dataclass
-class _Read:
-    """An operation whose result is `ready[place][key]` under `condition`."""
-
-    place: int
-    key: str
-    condition: str
-
-    @property
-    def answer(self) -> str:
-        return f"ready[{self.place}].pop({self.key})" if self.key else f"ready[{self.place}]"
 
 
 class ReadAhead:
@@ -41,7 +27,7 @@ class ReadAhead:
     def __init__(self, guesses: Lookahead) -> None:
         self._trace, self.program = guesses.trace, Program(ragged=True)
         self._lookahead = Lookahead(self._trace, self.program, {ARGUMENT: INDEX})
-        self.reads: dict[Op, _Read] = {}
+        self.reads: dict[Op, Shortcut] = {}
         names, needed, results = set[str](), set(), []
         for op in reversed(self._trace.ops):
             if op in guesses.timeless or (op.condition is None and names.intersection(op.targets)):
@@ -72,7 +58,8 @@ class ReadAhead:
             )
         else:
             result = Delivery(program).of(value)
-        self.reads[op] = _Read(place, "".join(keys), " and ".join(conditions))
+        answer = f"ready[{place}].pop({keys[0]})" if keys else f"ready[{place}]"
+        self.reads[op] = Shortcut(" and ".join(conditions), answer, bool(keys))
         return result
 
     def __call__(self, rows: Indices | None) -> list[Any] | None:

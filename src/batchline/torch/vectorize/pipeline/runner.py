@@ -149,7 +149,7 @@ class Pipeline(BatchProgram):
     def _run(self, plan: Plan, rows: Indices | None, harvest: Harvest, is_check: bool) -> Any:
         """The program's results, or None if this batch is to be finished the slow way."""
         if not harvest.agrees:
-            self._kept.give_up("rows that are read together differ from those read singly")
+            self._kept.give_up("a quicker way to read or to tokenize differs from the real one")
             return None
         if harvest.rows is None or (not plan.is_pure and not harvest.rows):
             return self._kept.note_irregular(plan, "samples are read in different ways")

@@ -1,6 +1,8 @@
 """Running a dataset's trace for each sample, less what is read ahead and what is deferred."""
 
+from collections import UserDict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,16 +10,18 @@ from typing import Any
 from batchline.kernels import Indices
 from batchline.torch.vectorize.checks import identical
 from batchline.torch.vectorize.pipeline.deferring import Deferral, Deferred
+from batchline.torch.vectorize.pipeline.lookahead import Lookahead
 from batchline.torch.vectorize.pipeline.reading import ReadAhead
+from batchline.torch.vectorize.pipeline.singly import for_one
 from batchline.torch.vectorize.pipeline.trace import (
     ARGUMENT,
     Exit,
     Op,
-    Trace,
     Variables,
     leave_unless,
 )
 from batchline.torch.vectorize.program import Note
+from batchline.torch.vectorize.values import Declined
 
 Read = Callable[[Callable[[Any], Any]], list[Any]]
 """Calls a function with each key of the batch, as the loader would call `__getitem__`."""
@@ -30,7 +34,7 @@ class Harvest:
     Attributes:
         rows: The kept variables of each sample, if the program can go on from there.
         samples: Gives the real samples. It runs no operation that has run already.
-        agrees: Whether what was read ahead is what was then really read.
+        agrees: Whether each shortcut gave what the real operation then gave.
     """
 
     rows: list[Any] | None
@@ -43,11 +47,13 @@ class Split:
 
     Attributes:
         notes: What that does more quickly than the real code, apart from what it defers.
+        programs: Those that it runs for single samples, whose guards must hold.
     """
 
     def __init__(
-        self, dataset: Any, trace: Trace, ahead: ReadAhead, deferral: Deferral | None
+        self, dataset: Any, guesses: Lookahead, example: Variables, deferral: Deferral | None
     ) -> None:
+        trace, ahead = guesses.trace, ReadAhead(guesses)
         self._dataset, self._trace, self._ahead = dataset, trace, ahead
         self._deferred: dict[Op, Deferred] = deferral.deferred if deferral else {}
         loose = deferral.loose if deferral else trace.result
@@ -56,9 +62,16 @@ class Split:
         self._fixed = {
             name: x for plan in self._deferred.values() for name, x in plan.fixed.items()
         }
+        self._shortcuts, self.programs = dict(ahead.reads), []
+        for op in trace.ops:
+            if op.has_summary and op not in self._deferred:
+                with suppress(Declined):
+                    self._shortcuts[op], program = for_one(op, guesses, example)
+                    self.programs.append(program)
         quicker = (op.stand_in for op in trace.ops if op not in self._deferred)
         self.notes = [Note(f"a quicker {each.name}") for each in quicker if each]
         self.notes += ahead.program.notes if ahead.reads else []
+        self.notes += [Note(f"{x.text}, a text at a time") for p in self.programs for x in p.notes]
         lines = [
             (text, op.place) for at, op in enumerate(trace.ops) for text in self._lines(op, at)
         ]
@@ -75,7 +88,7 @@ class Split:
                 [leave_unless(" and ".join(plan.conditions), position)] if plan.conditions else []
             )
             return check + [f"{name} = {expression}" for name, expression in plan.kept.items()]
-        if read := self._ahead.reads.get(op):
+        if read := self._shortcuts.get(op):
             return [f"{op.left} = {read.answer} if {read.condition} else {op.expression}"]
         return [op.quick_text]
 
@@ -132,9 +145,10 @@ class Split:
 
     def _keep(self, harvest: Harvest, variables: Variables, position: int) -> None:
         ops, evaluate = self._trace.ops, partial(self._trace.evaluate, variables=variables)
-        read = self._ahead.reads.get(ops[position - 1]) if position else None
-        if read and read.key and evaluate(read.condition):
-            harvest.agrees &= identical(evaluate(read.answer), evaluate(ops[position - 1].left))
+        read = self._shortcuts.get(ops[position - 1]) if position else None
+        if read and read.is_comparable and evaluate(read.condition):
+            both = evaluate(read.answer), evaluate(ops[position - 1].left)
+            harvest.agrees &= identical(*(x.data if isinstance(x, UserDict) else x for x in both))
         if position < len(ops) and (plan := self._deferred.get(ops[position])):
             if harvest.rows is not None and all(map(evaluate, plan.conditions)):
                 variables.update({name: evaluate(copy) for name, copy in plan.kept.items()})

@@ -47,6 +47,7 @@ class Op:
     condition: str | None = None
     rejoin: int = 0
     is_display: bool = False
+    has_summary: bool = False
     stand_in: StandIn | None = None
 
     @cached_property
@@ -75,6 +76,18 @@ class Op:
         return replace(
             self, expression=_NAME.sub(lambda x: others.get(x[0], x[0]), self.expression)
         )
+
+
+class Shortcut(NamedTuple):
+    """Under `condition`, `answer` is what an operation would give.
+
+    Attributes:
+        is_comparable: Whether it is data, which a spot check can compare.
+    """
+
+    condition: str
+    answer: str
+    is_comparable: bool = True
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard native/*)
 
-.PHONY: demo test lint bench publish docs interop sanitize clean
+.PHONY: demo test lint bench publish docs interop older sanitize clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/sequence_classifier.py
@@ -35,6 +35,13 @@ interop:
 	test -x .venv-interop/bin/pip || $(PYTHON) -m venv .venv-interop
 	.venv-interop/bin/pip install -q -e '.[interop]'
 	.venv-interop/bin/pytest interop
+
+# The summaries' tests, against releases of their libraries that are about a year old.
+OLDER := transformers==4.57.3 datasets==4.4.1 tokenizers==0.22.1 h5py==3.15.1 \
+	huggingface_hub==0.36.2 dill==0.4.0 multiprocess==0.70.18
+older: $(VENV)/.dev
+	test -d build/older || $(BIN)/pip install -q --no-deps --target build/older $(OLDER)
+	PYTHONPATH=build/older $(BIN)/pytest -n 2 tests/torch/pipelines
 
 # The kernel's tests, against a build with AddressSanitizer and UndefinedBehaviorSanitizer.
 sanitize:

@@ -19,7 +19,9 @@ from batchline.kernels import (
     Sequences,
     Store,
     checked_rows,
+    join_ints,
     lookup,
+    pad_runs,
     permute,
     randperm,
 )
@@ -521,3 +523,50 @@ def test_a_gather_is_its_columns_or_none(order, start, count):
     assert watching.take([0]).tolist() == [9]
     labels[1] = 0
     assert watching.take([0]) is None
+
+
+@given(
+    st.lists(st.lists(st.integers(-(2**63), 2**63 - 1), max_size=6), max_size=6),
+    st.integers(0, 3),
+    st.sampled_from([0, -1, 300]),
+    st.booleans(),
+)
+def test_joining_and_padding_lists(lists, spare, fill, left):
+    values, starts, lengths, longest = join_ints(lists)
+    assert values.tolist() == [*itertools.chain(*lists)]
+    assert longest == max(map(len, lists), default=0)
+    width = longest + spare
+    gaps = [[fill] * (width - len(row)) for row in lists]
+    expected = [gap + row if left else row + gap for row, gap in zip(lists, gaps, strict=True)]
+    fill = np.int64(fill).tobytes()
+    assert pad_runs(values, starts, lengths, width, fill, left).tolist() == expected
+    twice = np.stack([values, values]).T
+    assert pad_runs(twice, starts, lengths, width, fill, left)[..., 1].tolist() == expected
+
+
+@given(st.lists(st.integers(-4, 3), max_size=6))
+def test_joining_stored_sequences(rows):
+    chunks = [np.arange(5, dtype=np.int16), np.arange(5, 8, dtype=np.int16)]
+    sequences = Sequences(Store(chunks, widen=True), [np.array([0, 0, 2, 5]), np.array([1, 3])])
+    expected = join_ints([[[], [0, 1], [2, 3, 4], [6, 7]][row] for row in rows])
+    for ours, theirs in zip(sequences.join(rows), expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("error", "call"),
+    [
+        (TypeError, lambda: join_ints([(1,)])),
+        (TypeError, lambda: join_ints([[True]])),
+        (OverflowError, lambda: join_ints([[2**63]])),
+        (IndexError, lambda: pad_runs(np.zeros(3, "u1"), [2], [2], 2, b"0", False)),
+        (IndexError, lambda: pad_runs(np.zeros(3, "u1"), [0], [-1], 2, b"0", False)),
+        (ValueError, lambda: pad_runs(np.zeros(3, "u1"), [0], [3], 2, b"0", False)),
+        (ValueError, lambda: pad_runs(np.zeros(3, "u1"), [0], [1], -1, b"0", False)),
+        (ValueError, lambda: pad_runs(np.zeros(3, "u1"), [0], [1, 1], 2, b"0", False)),
+        (ValueError, lambda: pad_runs(np.zeros(3, "u1"), [0], [1], 2, b"00", False)),
+    ],
+)
+def test_runs_that_make_no_sense(error, call):
+    with pytest.raises(error):
+        call()

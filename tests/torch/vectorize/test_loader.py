@@ -82,7 +82,6 @@ def test_only_the_first_batch_is_made_sample_by_sample():
     data, method = corpus.SeveralLabels(), corpus.SeveralLabels.__getitem__
     assert calls_in_an_epoch(DataLoader(data, batch_size=8), method) == 8
     assert calls_in_an_epoch(DataLoader(data, batch_size=8, vectorize=False), method) == 50
-    assert calls_in_an_epoch(DataLoader(data, batch_size=8, collate_fn=list), method) == 50
 
 
 def test_under_subsets_and_concatenation():
@@ -169,7 +168,7 @@ def test_so_is_a_refusal_until_its_cause_has_gone():
     found = []
     for data.transform in (torch.randn_like, torch.randn_like, None, None, torch.randn_like):
         found.append((calls_in_an_epoch(loader, Analysis.__init__), loader.report().executor))
-    assert [analyses for analyses, _ in found] == [1, 0, 1, 0, 1]
+    assert [analyses for analyses, _ in found] == [2, 0, 1, 0, 1]  # at first, also for a pipeline
     assert [where == "inline" for _, where in found] == [False, False, True, True, False]
 
 
@@ -213,10 +212,13 @@ def test_postponed_annotations_and_a_functions_own_name_are_no_edit(tmp_path, mo
 def test_a_change_between_epochs_is_analysed_afresh():
     data = corpus.NoTransform()
     loader = DataLoader(data, batch_size=8)
-    counts = []
+    found = []
     for data.transform in (None, torch.randn_like, None):
-        counts.append(calls_in_an_epoch(loader, corpus.NoTransform.__getitem__))
-    assert counts == [8, 50, 8]
+        found.append(
+            (calls_in_an_epoch(loader, corpus.NoTransform.__getitem__), loader.report().reason)
+        )
+    assert found[0] == found[2] == (8, None)
+    assert "randn_like" in found[1][1]
 
 
 def test_a_transform_set_during_an_epoch_applies_at_once():

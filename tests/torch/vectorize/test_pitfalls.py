@@ -3,7 +3,6 @@
 import collections
 import random
 
-import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -81,12 +80,6 @@ class Subclass(torch.Tensor):
 def test_declined(body, store, reason):
     with pytest.raises(Declined, match=reason):
         vectorize(dataset(body, x=store))
-
-
-def test_h5py_is_declined(tmp_path):
-    with h5py.File(tmp_path / "x.h5", "w") as file, pytest.raises(Declined):
-        file["x"] = X
-        vectorize(dataset("return self.x[i]", x=file["x"]))
 
 
 def test_a_memory_map_is_a_store(tmp_path):

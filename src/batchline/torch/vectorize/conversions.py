@@ -91,7 +91,7 @@ def ragged(program: Program, value: Value) -> RaggedRows:
         if len(kinds) != 1 or not kinds <= NUMBERS:
             raise Declined("a stored list is empty, or does not hold numbers of one type")
         name = program.step("{}({}, {})", runs.of_lists, value, *kinds)
-        return RaggedRows(example, name, np.dtype(*kinds))
+        return RaggedRows(example, name, np.dtype(kinds.pop()))
     dtype, shape = dtype_of(example), shape_of(example)
     if not shape:
         raise Declined("a number is used as a sequence")
@@ -99,7 +99,7 @@ def ragged(program: Program, value: Value) -> RaggedRows:
         name = program.step("{}({})", runs.of_rows, dense(program, value))
     elif type(example) is torch.Tensor:
         outside.require_plain(example)
-        parts = runs.of_tensors, value, example.dtype, shape[1:]
+        parts: Any = runs.of_tensors, value, example.dtype, shape[1:]
         name = program.step("{}({}, {}, {})", *parts, work=_RAGGED_COST * size_in_bytes(example))
     else:
         parts = runs.of_arrays, value, dtype, shape[1:]

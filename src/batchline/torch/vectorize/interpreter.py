@@ -188,7 +188,8 @@ class Interpreter:
 
     def _on_for(self, node: ast.For) -> tuple[Value] | None:
         if isinstance(source := self.visit(node.iter), Each):
-            return self._for_each(node, source)
+            self._for_each(node, source)
+            return None
         for value in containers.iterate(self._program, source):
             self._assign(node.target, value)
             if returned := self.run(node.body):

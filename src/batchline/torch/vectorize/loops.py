@@ -70,11 +70,8 @@ def one_round(
 def assigned_in(node: ast.For) -> set[str]:
     """The names that a loop assigns, once it is shown not to read the lists that it fills."""
     nodes = [inner for part in (node.target, *node.body) for inner in ast.walk(part)]
-    filled = [
-        _root(inner.value)
-        for inner in nodes
-        if getattr(inner, "attr", None) == "append"  # type: ignore[attr-defined]
-    ]
+    attributes = (inner for inner in nodes if isinstance(inner, ast.Attribute))
+    filled = [_root(inner.value) for inner in attributes if inner.attr == "append"]
     names = [inner for inner in nodes if isinstance(inner, ast.Name)]
     assigned = {name.id for name in names if isinstance(name.ctx, ast.Store)}
     outer = {getattr(root, "id", None) for root in filled} - assigned

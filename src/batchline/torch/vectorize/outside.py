@@ -76,7 +76,7 @@ def variable(program: Program, function: FunctionType, name: str) -> Value:
 def method(program: Program, owner: Any, name: str, after: type | None = None) -> Fixed:
     """A Python method of `owner`'s class, such as `__getitem__` or a property's getter."""
     found = in_class(type(owner), name, after)
-    function = found.fget if type(found) is property else found
+    function: Any = found.fget if type(found) is property else found
     if type(function).__name__ not in ("function", "cython_function_or_method"):
         raise Declined(f"{type(owner).__name__}.{name} is not a method written in Python")
     if after:

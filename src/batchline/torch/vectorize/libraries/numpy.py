@@ -41,7 +41,7 @@ def _read(path: str) -> Array | None:
         if not (layout := _layout(start[:size])):
             return None
         array = np.empty(*layout)
-        return array if os.preadv(descriptor, [array], size) == array.nbytes else None
+        return array if os.preadv(descriptor, [array.data], size) == array.nbytes else None
     finally:
         os.close(descriptor)
 

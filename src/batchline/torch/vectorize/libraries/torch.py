@@ -107,7 +107,7 @@ def _padded_ids(sequences: Any, batch_first: bool = False, padding_value: Any = 
     )
 
 
-STAND_INS = {
+STAND_INS: dict[Any, Callable[..., Any]] = {
     pad_sequence: _padded,
     **{real: _from_ints(real) for real in (torch.tensor, torch.as_tensor, torch.LongTensor)},
 }

@@ -96,7 +96,7 @@ class Deferral:
     def _defer(self, op: Op) -> None:
         program, values = self._program, self._lookahead.values
         mark, notes, live = program.mark(), len(program.notes), len(self._live)
-        plan, renamed = Deferred(op), {}
+        plan, renamed = Deferred(op), dict[str, str]()
         follows = [name for name in op.reads if name in self._made]
         if not (follows or op.is_display or op.expression.endswith(")")):
             return

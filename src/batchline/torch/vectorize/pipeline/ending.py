@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from batchline.generators import global_generators
+from batchline.generators import States, global_generators
 from batchline.torch.vectorize.checks import identical
 from batchline.torch.vectorize.delivery import Delivery
 from batchline.torch.vectorize.pipeline.flatten import Flattener
@@ -188,7 +188,7 @@ class Ending:
     def compare(self, outputs: list[Any], samples: list[Any]) -> tuple[Any, bool | None]:
         """The real batch, and whether the program agrees. None if they went different ways."""
         trace, generators, variables = self._trace, global_generators(), {ARGUMENT: samples}
-        verdicts, states = [], []
+        verdicts, states = list[bool](), list[States]()
 
         def before(position: int) -> None:
             if position - 1 in self._draws:

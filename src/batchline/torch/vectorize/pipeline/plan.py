@@ -76,7 +76,8 @@ class Planner:
 
     def __init__(self, dataset: Any, collate_fn: Any, caution: Caution) -> None:
         self._dataset, self._collate_fn, self._caution = dataset, collate_fn, caution
-        self._guards, self._guesses = Program(), None
+        self._guards = Program()
+        self._guesses: Lookahead | None = None
         self.reason: str | None = None
         self.pure: Plan | None = None
         program = self._program()

@@ -157,7 +157,7 @@ class Pipeline(BatchProgram):
             plan.checks.passed(len(harvest.rows))
             return None
         try:
-            if plan.is_pure:
+            if plan.is_pure and rows is not None:
                 outputs = plan.run(rows, self._frozen and not is_check)
             else:
                 given = [*map(list, zip(*harvest.rows, strict=True))]

@@ -62,7 +62,7 @@ def needed(nodes: Iterable[ast.AST]) -> set[str]:
         elif isinstance(node, ast.For):
             names |= needed([node.target, node.iter, *node.orelse])
             names |= needed(node.body) - assigned([node.target])
-        elif len(loops := getattr(node, "generators", ())) == 1:
+        elif len(loops := getattr(node, "generators", [])) == 1:
             inner = needed(ast.iter_child_nodes(node)) - assigned([loops[0].target])
             names |= inner | needed([loops[0].iter])
         else:

@@ -38,10 +38,10 @@ interop:
 
 # The summaries' tests, against releases of their libraries that are about a year old.
 OLDER := transformers==4.57.3 datasets==4.4.1 tokenizers==0.22.1 h5py==3.15.1 \
-	huggingface_hub==0.36.2 dill==0.4.0 multiprocess==0.70.18
+	huggingface_hub==0.36.2 dill==0.4.0 multiprocess==0.70.18 httpx httpcore h11 anyio
 older: $(VENV)/.dev
 	test -d build/older || $(BIN)/pip install -q --no-deps --target build/older $(OLDER)
-	PYTHONPATH=build/older $(BIN)/pytest -n 2 tests/torch/pipelines
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=build/older $(BIN)/pytest -p timeout -p xdist -n 2 tests/torch/pipelines
 
 # The kernel's tests, against a build with AddressSanitizer and UndefinedBehaviorSanitizer.
 sanitize:

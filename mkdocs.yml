@@ -25,6 +25,7 @@ nav:
   - ray.md
   - performance.md
   - architecture.md
+  - batch-programs.md
   - api.md
 plugins:
   - search

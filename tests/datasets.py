@@ -1,5 +1,6 @@
 """Small datasets that tests of the engine share. Spawned workers can import them."""
 
+import operator
 import random
 
 import numpy as np
@@ -10,7 +11,7 @@ import batchline as bl
 
 
 class Calls(Dataset):
-    """Sample `i` is `function(i)`."""
+    """Sample `i` is `function(i)`, called in a way that analysis cannot follow."""
 
     def __init__(self, size, function=lambda index: index):
         self.size, self.function = size, function
@@ -19,7 +20,7 @@ class Calls(Dataset):
         return self.size
 
     def __getitem__(self, index):
-        return self.function(index)
+        return operator.call(self.function, index)
 
 
 class Augmented(Dataset):

@@ -213,3 +213,12 @@ def test_a_missing_main_guard_is_an_error_and_no_hang(tmp_path):
     )
     result = run_python(script, check=False)
     assert result.returncode == 1 and "exited unexpectedly" in result.stderr
+
+
+def test_an_error_in_the_sampler_waits_its_turn_where_workers_are_bypassed():
+    batches = iter(
+        DataLoader(torch.arange(4), sampler=(1 // row for row in (2, 1, 0)), num_workers=2)
+    )
+    assert [next(batches).item(), next(batches).item()] == [0, 1]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)

@@ -50,7 +50,7 @@ class Inline:
         lookahead: int = 0,
         fetch: Callable[[Task], Any] | None = None,
     ) -> None:
-        self._tasks = _drawn_ahead(deque(islice(tasks, lookahead)), tasks) if lookahead else tasks
+        self._tasks = _drawn_ahead(tasks, lookahead) if lookahead else tasks
         self._shortcut, self._fetch = fetcher.shortcut(), fetch or fetcher.fetch
         self.can_run_ahead = fetcher.epoch.seeded or lookahead > 0
 
@@ -63,15 +63,25 @@ class Inline:
         self._tasks = iter(())
 
 
-def _drawn_ahead(drawn: deque[Task], tasks: Iterator[Task]) -> Iterator[Task]:
-    try:
-        for task in tasks:
-            drawn.append(task)
-            yield drawn.popleft()
-    except Exception:
-        yield from drawn
-        raise
-    yield from drawn
+def _drawn_ahead(tasks: Iterator[Task], count: int) -> Iterator[Task]:
+    """Draws `count` tasks now, and one more for each that is taken. An error waits its turn."""
+
+    def draw() -> Iterator[Task | Exception]:
+        try:
+            yield from tasks
+        except Exception as error:
+            yield error
+
+    def deliver() -> Iterator[Task]:
+        while drawn:
+            drawn.extend(islice(rest, 1))
+            if isinstance(task := drawn.popleft(), Exception):
+                raise task
+            yield task
+
+    rest = draw()
+    drawn = deque(islice(rest, count))
+    return deliver()
 
 
 @dataclass(slots=True)

@@ -1,6 +1,7 @@
 """What the report says of a program."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -33,7 +34,9 @@ def test_it_names_the_users_lines_and_what_is_batched():
     ]
     assert "program  batched      conversion" in str(report)
     assert "line 4 runs for each sample" in report.advice
-    assert "num_workers" not in report.advice
+    for batches, is_slow in [(10, True), (10_000, False)]:
+        timed = replace(report, batches=batches, waiting_seconds=1, loop_seconds=1, _cores=4)
+        assert ("num_workers" in timed.advice) == is_slow
 
 
 def test_a_gather_has_no_program_to_print():

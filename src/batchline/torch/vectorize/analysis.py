@@ -22,7 +22,7 @@ from batchline.torch.vectorize import (
 from batchline.torch.vectorize.conversions import dense, objects
 from batchline.torch.vectorize.indexing import item
 from batchline.torch.vectorize.interpreter import Interpreter, locate
-from batchline.torch.vectorize.program import INDEX, Program
+from batchline.torch.vectorize.program import Program
 from batchline.torch.vectorize.values import (
     ARRAYS,
     NUMBERS,
@@ -64,9 +64,6 @@ class Analysis:
         self._nodes += 1
         if self._nodes > _MAX_NODES:
             raise Declined("it takes too many steps")
-
-    def sample_of(self, dataset: Any) -> Value:
-        return self.call(Fixed(operator.getitem), Fixed(dataset), INDEX)
 
     def call(self, function: Value, /, *args: Value, **options: Value) -> Value:
         if isinstance(function, Closure):

@@ -12,7 +12,7 @@ from batchline.torch.vectorize import outside
 from batchline.torch.vectorize.analysis import Analysis, explained
 from batchline.torch.vectorize.checks import MAX_ANALYSES, Backoff, Checks, identical, is_too_often
 from batchline.torch.vectorize.collation import Collation
-from batchline.torch.vectorize.program import Note, Program, Run
+from batchline.torch.vectorize.program import INDEX, Note, Program, Run
 from batchline.torch.vectorize.values import INT64, Declined
 
 
@@ -124,7 +124,8 @@ class Vectorized(Source):
         program = Program()
         try:
             outside.guard_modes(program)
-            run = program.finish(Collation(program).of(Analysis(program).sample_of(self._dataset)))
+            getitem = outside.method(program, self._dataset, "__getitem__")
+            run = program.finish(Collation(program).of(Analysis(program).call(getitem, INDEX)))
         except Exception as error:
             return Analysed(explained(error, self._dataset), program.checker())
         return Analysed(run, program.checker(), program.notes)

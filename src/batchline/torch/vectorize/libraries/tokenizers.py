@@ -41,7 +41,8 @@ _OPTIONS = {
 }
 _METHODS = (
     "__call__ encode encode_plus _call_one _encode_plus _batch_encode_plus _convert_encoding "
-    "set_truncation_and_padding _get_padding_truncation_strategies"
+    "set_truncation_and_padding _get_padding_truncation_strategies _switch_to_input_mode "
+    "_switch_to_target_mode"
 )
 # Before version 5, these models' classes wrap the methods in nothing but an assertion.
 _PLAIN_MODELS = {"bart", "bloom", "codegen", "deberta", "gpt2", "longformer", "roberta"}
@@ -105,8 +106,8 @@ def tokenize(program: Program, call: Call) -> Value:
     """The rule for `tokenizer(text)`, `.encode_plus()` and `.encode()`."""
     owner, texts, options = _arguments(program, call)
     tokenizer = owner.example
-    if not getattr(tokenizer, "is_fast", False) or hasattr(tokenizer, "_switch_to_input_mode"):
-        raise Declined("a tokenizer is not a fast one, or switches between languages")
+    if not getattr(tokenizer, "is_fast", False):
+        raise Declined("a tokenizer is not a fast one")
     require_plain(program, tokenizer, _METHODS)
     for name in ("padding_side", "truncation_side", "model_max_length", "split_special_tokens"):
         program.guard(f"{{}}.{name} == {{}}", tokenizer, getattr(tokenizer, name))

@@ -1,6 +1,7 @@
 """Choosing how a pipeline's batches are made: the more the program can do, the better."""
 
 import ast
+import operator
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ from batchline.torch.vectorize.pipeline.outlining import opaque_lines
 from batchline.torch.vectorize.pipeline.split import Split
 from batchline.torch.vectorize.pipeline.trace import ARGUMENT, Trace, Variables, place_of
 from batchline.torch.vectorize.program import INDEX, Note, Program, Run
-from batchline.torch.vectorize.values import Declined, Each, Value, Varying, parts_in
+from batchline.torch.vectorize.values import Declined, Each, Fixed, Value, Varying, parts_in
 
 _LARGE_SAMPLE_BYTES = 16 << 10  # from which a batch is worth making beside the training loop
 
@@ -101,7 +102,7 @@ class Planner:
         outside.guard_modes(program)
         analysis = Analysis(program)
         if not fetches_batches(self._dataset):
-            return analysis.sample_of(self._dataset)
+            return analysis.call(Fixed(operator.getitem), Fixed(self._dataset), INDEX)
         samples = analysis.call(
             outside.attribute(program, self._dataset, "__getitems__"), Each(INDEX)
         )
@@ -126,7 +127,7 @@ class Planner:
             run=run,
             ending=ending,
             holds=program.checker(),
-            is_light=not (ending.opaque or is_large or any(note.heavy for note in notes)),
+            is_light=bool(notes) and not (ending.opaque or is_large or any(x.heavy for x in notes)),
             draws=any(note.draws for note in notes),
         )
 

@@ -313,6 +313,7 @@ class Fetcher:
 class _SlowWay(SlowWay):
     def __init__(self, fetcher: Fetcher, keys: Keys, context: RngContext) -> None:
         self._fetcher, self._keys, self._context = fetcher, keys, context
+        self.seeds_each = fetcher._seeds
         self._is_seeded = False  # `__getitems__` and the `collate_fn` share one seeding
         self.concerns: list[Concern] = []
 

@@ -19,6 +19,8 @@ from batchline.steps import Batching, Keys
 class SlowWay(Protocol):
     """How one batch is made without a program. Each step seeds, and names samples in its errors."""
 
+    seeds_each: bool
+
     def read(self, get: Callable[[Any], Any] | None = None) -> Any:
         """The samples. `get` stands in for the dataset's `__getitem__`."""
 

@@ -30,6 +30,7 @@ from batchline.torch.vectorize.values import (
     Closure,
     Declined,
     Fixed,
+    Foreign,
     Lazy,
     ObjectRows,
     Record,
@@ -87,12 +88,14 @@ class Analysis:
         call = Call(target, args, options)
         if summary := libraries.summary_of(target):
             return summary(self.program, call)
+        if own := self._own_rule(call):
+            return own
         rule = rules.for_function(target)
         if target is map or ((rule or columns.for_operation(target)) and columns.concern(call)):
             return self._on_batch(target, call)
         if rule:
             return rule(self.program, call)
-        if wrapped := outside.callee(self.program, target):
+        if wrapped := callee(self.program, target):
             inner, first, defaults = wrapped
             return self.call(Fixed(inner), *map(wrap, first), *args, **_wrapped(defaults) | options)
         if type(target) is FunctionType:
@@ -114,6 +117,8 @@ class Analysis:
         method.__name__ = f".{name}()"
         if columns.concern(call := Call(method, (owner, *args), options)):
             return self._on_batch(method.__name__, call)
+        if own := self._own_rule(call):
+            return own
         rule = rules.for_member(method.__name__)
         if frames.is_pandas(owner):
             rule = frames.converts if name in ("to_numpy", "astype") else None
@@ -122,6 +127,10 @@ class Analysis:
         if rule is None or is_namedtuple(type_of(owner)):
             raise Declined(f"it calls .{name}(), which is not known to be pure and elementwise")
         return rule(self.program, call)
+
+    def _own_rule(self, call: Call) -> Value | None:
+        first = call.args[0] if call.args else None
+        return first.apply(self.program, call) if isinstance(first, Foreign) else None
 
     def _on_batch(self, operation: Any, call: Call) -> Value:
         if (rule := columns.for_operation(operation)) is None:
@@ -213,10 +222,18 @@ class Analysis:
         return _wrapped(defaults) | given
 
 
+def callee(program: Program, target: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
+    """As `outside.callee`. A library's function may also pass its call on to a plainer version."""
+    if plain := libraries.plain_version_of(target):
+        return plain, (), {}
+    return outside.callee(program, target)
+
+
 def is_foundation(function: FunctionType) -> bool:
     """Whether it belongs to a library whose code is never followed."""
     module = str(function.__globals__.get("__name__"))
-    return module.partition(".")[0] in _LIBRARIES and module not in _PLAIN_MODULES
+    is_plain = module in _PLAIN_MODULES or libraries.is_transparent(function)
+    return module.partition(".")[0] in _LIBRARIES and not is_plain
 
 
 def _wrapped(things: dict[str, Any]) -> dict[str, Value]:

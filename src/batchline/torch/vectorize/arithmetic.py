@@ -7,6 +7,7 @@ vector and scalar code.
 
 import operator
 from dataclasses import replace
+from pathlib import PosixPath
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,8 @@ def calculates(program: Program, call: Call) -> Value:
         return wrap(call.example())
     if call.function is operator.add and {type(arg) for arg in call.args} in ({tuple}, {list}):
         return call.args[0] + call.args[1]
-    if call.function is operator.add and all(map(texts.is_text, call.args)):
+    is_path = call.function is operator.truediv and type_of(call.args[0]) is PosixPath
+    if is_path or (call.function is operator.add and all(map(texts.is_text, call.args))):
         return texts.treats(program, call)
     if call.function is operator.add and {*map(type_of, call.args)} == {list}:
         return _join_lists(program, call)

@@ -15,6 +15,7 @@ from batchline.torch.vectorize.values import (
     NUMBERS,
     TEXTS,
     Declined,
+    Foreign,
     ObjectRows,
     RaggedRows,
     Record,
@@ -47,7 +48,7 @@ class Collation:
             return program.code("[{}(e.copy()) for e in {}.even().T]", torch.from_numpy, value)
         if isinstance(value, RaggedRows):
             return program.code("{}({}.even())", torch.from_numpy, value)
-        if kind in ARRAYS | NUMBERS:
+        if kind in ARRAYS | NUMBERS or isinstance(value, Foreign):
             rows = dense(program, value)
             owner = rows.owner or rows.name
             template = "{}({}.copy())" if owner in self._taken else "{}({})"

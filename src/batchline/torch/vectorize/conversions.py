@@ -21,6 +21,7 @@ from batchline.torch.vectorize.values import (
     Call,
     Declined,
     Fixed,
+    Foreign,
     ObjectRows,
     RaggedRows,
     Unread,
@@ -55,6 +56,8 @@ def dense(program: Program, value: Value) -> ArrayRows:
     """Any number, array or tensor, with one row for each sample."""
     if isinstance(value, ArrayRows):
         return value
+    if isinstance(value, Foreign):
+        return value.rows(program)
     if isinstance(value, ObjectRows) and value.packed:
         return ArrayRows(value.example, value.packed)
     if program.uneven and may_be_ragged(program, value):

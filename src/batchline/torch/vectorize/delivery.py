@@ -15,6 +15,7 @@ from batchline.torch.vectorize.values import (
     Declined,
     Each,
     Fixed,
+    Foreign,
     ObjectRows,
     OneRow,
     RaggedRows,
@@ -75,6 +76,8 @@ class Delivery:
         program, kind = self._program, type(value)
         if isinstance(value, ObjectRows):
             return Code(value.name)
+        if isinstance(value, Foreign) and type_of(value) in ARRAYS:
+            return self._numbers(value.rows(program))
         if isinstance(value, OneRow):
             return self._new("[e[None] for e in {}]", self._numbers(value.row))
         if isinstance(value, ArrayRows | RaggedRows):

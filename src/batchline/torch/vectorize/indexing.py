@@ -25,6 +25,7 @@ from batchline.torch.vectorize.values import (
     Call,
     Declined,
     Fixed,
+    Foreign,
     ObjectRows,
     OneRow,
     RaggedRows,
@@ -56,8 +57,8 @@ def indexes(program: Program, call: Call) -> Value:
         return _from_array(program, store, key)
     if isinstance(store, RaggedRows):
         return _from_runs(program, store, key)
-    if isinstance(store, ArrayRows):
-        return _from_rows(program, store, key)
+    if isinstance(store, ArrayRows | Foreign):
+        return _from_rows(program, dense(program, store), key)
     if isinstance(store, OneRow) and type(key) is int and key == 0:
         return store.row
     if isinstance(store, Unread | OneRow):

@@ -5,6 +5,7 @@ import operator
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial, reduce
 from types import FunctionType
 from typing import Any, Protocol
 
@@ -25,6 +26,7 @@ from batchline.torch.vectorize.values import (
     type_of,
 )
 
+_NO_FORMAT = ast.parse("''", mode="eval").body
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -215,6 +217,15 @@ class Interpreter:
         if not is_constant(node.value):
             raise Declined(f"the constant {node.value!r} is not supported")
         return node.value
+
+    def _on_joinedstr(self, node: ast.JoinedStr) -> Value:
+        return reduce(partial(self._operate, ast.Add()), map(self.visit, node.values), "")
+
+    def _on_formattedvalue(self, node: ast.FormattedValue) -> Value:
+        if node.conversion != -1:
+            raise Declined("an f-string converts a value")
+        value, form = self.visit(node.value), self.visit(node.format_spec or _NO_FORMAT)
+        return self._semantics.call(Fixed(format), value, form)
 
     def _on_name(self, node: ast.Name) -> Value:
         if node.id in self._names:

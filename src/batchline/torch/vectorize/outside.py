@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch.overrides import has_torch_function
 
+from batchline.introspection import is_unpatched
 from batchline.kernels import Array
 from batchline.tensors import is_plain_tensor
 from batchline.torch.vectorize.program import Program
@@ -28,6 +29,7 @@ from batchline.torch.vectorize.values import (
     Value,
     describe,
     dtype_of,
+    example_of,
     is_constant,
     is_namedtuple,
     type_of,
@@ -41,6 +43,8 @@ _PLAIN_LOOKUPS = [
     vars(kind).get("__getattribute__") for kind in (object, tuple, ModuleType, SimpleNamespace)
 ]
 _FIELDS = (MemberDescriptorType, type(vars(namedtuple("Pair", "first"))["first"]))
+_MODULE_CALL = torch.nn.Module._wrapped_call_impl
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _DICT_WRAPPERS = {"collections.UserDict", "transformers.tokenization_utils_base.BatchEncoding"}
 
 
@@ -95,9 +99,23 @@ def callee(program: Program, target: Any) -> tuple[Any, tuple[Any, ...], dict[st
         for key in keywords:
             item(program, target.keywords, key)
         return target.func, target.args, keywords
+    if in_class(type(target), "__call__") is _MODULE_CALL:
+        return _forward(program, target), (), {}
     if type(in_class(type(target), "__call__")) is FunctionType:
         return method(program, target, "__call__").example, (), {}
     return None
+
+
+def _forward(program: Program, module: Any) -> Any:
+    """What calling an `nn.Module` comes to, while there are no hooks."""
+    hooks = [getattr(module, name) for name in _HOOKS]
+    hooks += [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
+    if any(hooks) or module._compiled_call_impl or not is_unpatched(type(module), "_call_impl"):
+        raise Declined("a module has hooks, or is compiled")
+    for registered in hooks:
+        program.guard("not {}", registered)
+    program.binding("type({}).__call__ is {}", module, _MODULE_CALL)
+    return example_of(attribute(program, module, "forward"))
 
 
 def bind(

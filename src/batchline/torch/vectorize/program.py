@@ -29,7 +29,8 @@ class Run(Protocol):
 
         Args:
             frozen: Leave out the `binding` guards.
-            given: Lists with an item for each sample, which steps read under that name.
+            given: Lists with an item for each sample, which steps read under that name. A program
+                that reads the samples itself is given the batch's `SlowWay`, if it draws.
         """
 
 
@@ -90,6 +91,7 @@ class Program:
             then must not look into stores, which they may edit.
         in_sample: Whether the code at hand is in a loop over the samples.
         stores: Arrays and tensors that outlive the batch, and that an example may be a view of.
+        turns: What one step does for each sample in turn, as random numbers must be drawn.
         notes: What the steps do, for the report. A program with none saves little.
     """
 
@@ -99,6 +101,7 @@ class Program:
         self.stacked: list[ObjectRows] = []
         self.stores: list[Any] = []
         self.notes: list[Note] = []
+        self.turns: list[Any] = []
         self._objects: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         self._guards: dict[str, None] = {}
@@ -155,7 +158,7 @@ class Program:
 
     def _collections(self) -> tuple[Any, ...]:
         facts = self._guards, self._bindings, self._remembered
-        return *facts, self._steps, self._variables, self.stacked, self.notes
+        return *facts, self._steps, self._variables, self.stacked, self.notes, self.turns
 
     def count_guards(self) -> int:
         return len(self._guards) + len(self._bindings)

@@ -6,6 +6,7 @@ more, add it to the line of the rule whose docstring describes it.
 """
 
 import operator
+import os
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -56,7 +57,7 @@ _TABLE: dict[Rule, list[Any]] = {
     arithmetic.compares: _of(operator, "eq ne lt le gt ge"),
     arithmetic.negates: [operator.neg],
     arithmetic.folds: [operator.pow, range, min, max, abs],
-    texts.treats: [str, *_methods(texts.METHODS)],
+    texts.treats: [str, format, os.path.join, os.path.basename, *_methods(texts.METHODS)],
     containers.loops: [tuple, list, zip, enumerate],
     containers.builds_dict: [dict],
     containers.views_dict: _methods("items keys values"),

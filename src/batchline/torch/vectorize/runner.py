@@ -125,7 +125,10 @@ class Vectorized(Source):
         try:
             outside.guard_modes(program)
             getitem = outside.method(program, self._dataset, "__getitem__")
-            run = program.finish(Collation(program).of(Analysis(program).call(getitem, INDEX)))
+            sample = Analysis(program).call(getitem, INDEX)
+            if any(note.draws for note in program.notes):
+                raise Declined("it draws random numbers")
+            run = program.finish(Collation(program).of(sample))
         except Exception as error:
             return Analysed(explained(error, self._dataset), program.checker())
         return Analysed(run, program.checker(), program.notes)

@@ -125,6 +125,18 @@ class Unread(Varying):
     is_typed: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class Foreign(Varying):
+    """A value that a library's summaries define, and that is computed only once it is needed."""
+
+    def apply(self, program: Any, call: "Call") -> Value | None:
+        """The result of an operation of which it is the first argument. None leaves it to rules."""
+        raise NotImplementedError
+
+    def rows(self, program: Any) -> ArrayRows:
+        raise NotImplementedError
+
+
 @dataclass(eq=False)
 class Each:
     """A sequence that has one item for each sample, as a `collate_fn` is given.

@@ -7,6 +7,8 @@ has been met, so it may import the package. It has some of these tables:
   as its first argument.
 - `STAND_INS`: for a function itself, one that does the same, only sooner. It is for calls
   that cannot be batched.
+- `PLAIN_VERSIONS`: by qualified name, a function that does the same in a way that can be followed.
+- `KEEPERS`: by a class's qualified name, a function that gives the `Keeper` for such examples.
 - `TRANSPARENT`: the names of plain functions whose steps are to be followed like the user's own.
 """
 
@@ -33,8 +35,17 @@ def stand_in_for(function: Any) -> Callable[..., Any] | None:
     return next((ours for theirs, ours in pairs if theirs is function), None)
 
 
+def plain_version_of(function: Any) -> Callable[..., Any] | None:
+    return _look_up("PLAIN_VERSIONS", function)  # type: ignore[no-any-return]
+
+
+def keeper_of(kind: type) -> Any:
+    package = _package_of(kind)
+    return _table(package, "KEEPERS").get(kind.__qualname__) if package else None
+
+
 def is_transparent(function: Any) -> bool:
-    return bool(_look_up("TRANSPARENT", function))
+    return str(function.__module__).startswith(__name__) or bool(_look_up("TRANSPARENT", function))
 
 
 def _look_up(table: str, function: Any) -> Any:

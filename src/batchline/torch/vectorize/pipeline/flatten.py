@@ -10,17 +10,17 @@ import builtins
 import copy
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
 from batchline.introspection import is_library_file
-from batchline.torch.vectorize import libraries, loops, outside, rules, syntax
-from batchline.torch.vectorize.analysis import is_foundation
+from batchline.torch.vectorize import analysis, libraries, loops, outside, rules, syntax
 from batchline.torch.vectorize.pipeline import scopes
 from batchline.torch.vectorize.pipeline.lookahead import Lookahead
 from batchline.torch.vectorize.pipeline.trace import Op, Place, StandIn, is_as_expected
 from batchline.torch.vectorize.program import Program
-from batchline.torch.vectorize.values import Fixed, example_of, type_of
+from batchline.torch.vectorize.values import Declined, Fixed, example_of, type_of
 
 _MAX_DEPTH, _MAX_OPS, _MAX_ROUNDS = 8, 400, 16
 _DISPLAYS = (ast.Tuple, ast.List, ast.Dict)
@@ -93,8 +93,9 @@ class Flattener:
                 ours, theirs = map(self.trace.hold, (stand_in, target))
                 quick = f"({ours} if {callee} is {theirs} else {callee})({listed})"
                 op.stand_in = StandIn(target.__name__, quick)
-            while found := outside.callee(Program(), target):
-                target = found[0]
+            with suppress(Declined):
+                while found := analysis.callee(Program(), target):
+                    target = found[0]
             op.has_summary = libraries.summary_of(target) is not None
             self.is_promising |= bool(stand_in or op.has_summary or rules.makes_arrays(target))
         return self._add(op).left
@@ -111,7 +112,7 @@ class Flattener:
         """Spells out a call of `target`, which is right while `variable` is what it is now."""
         mark, hold = self.guards.mark(), self.trace.hold
         try:
-            while found := outside.callee(self.guards, target):
+            while found := analysis.callee(self.guards, target):
                 target, first, defaults = found
                 args = [*map(hold, first), *args]
                 options = {name: hold(value) for name, value in defaults.items()} | options
@@ -139,7 +140,7 @@ class Flattener:
             return False
         if self._depth >= _MAX_DEPTH or len(self.trace.ops) > _MAX_OPS:
             return False
-        is_method = target.__name__ == "__getitem__" and not is_foundation(target)
+        is_method = target.__name__ == "__getitem__" and not analysis.is_foundation(target)
         is_users = not is_library_file(target.__code__.co_filename)
         return is_users or is_method or libraries.is_transparent(target)
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from batchline.tensors import is_plain_tensor
+from batchline.torch.vectorize import libraries
 from batchline.torch.vectorize.values import NUMBERS, TEXTS
 
 IMMUTABLE = NUMBERS | TEXTS | {type(None)}
@@ -36,11 +37,16 @@ def keeper_for(examples: list[Any]) -> Keeper | None:
         return Keeper(None, "{}")
     if {*map(type, examples)} != {kind}:
         return None
+    if keeper := libraries.keeper_of(kind):
+        return Keeper(*keeper(examples))
     if kind is list and len(kinds := {*map(type, first)}) == 1 and kinds <= NUMBERS:
         length = len(first) if len({*map(len, examples)}) == 1 else None
         return Keeper(lambda x: {*map(type, x)} == kinds and length in (None, len(x)), "{}[:]")
     is_tensor = kind is torch.Tensor and is_plain_tensor(first) and first.is_cpu
-    if not (is_tensor or kind is np.ndarray) or first.nbytes > _MAX_COPIED_BYTES:
+    if not (is_tensor or kind is np.ndarray):
+        return None
+    is_picture = kind is np.ndarray and first.dtype == np.uint8 and first.shape[2:] == (3,)
+    if first.nbytes > _MAX_COPIED_BYTES and not is_picture:
         return None
     dtype, skipped = first.dtype, len({each.shape for each in examples}) > 1
     axes, shape = first.ndim, first.shape[skipped:]

@@ -49,6 +49,7 @@ class Plan:
         is_pure: The program reads the samples itself. Otherwise it is given what was read.
         holds: Whether its guards still do. Before a batch, a pure one leaves that to `run`.
         still_deferrable: Whether what the deferred operations rely on is as it was.
+        draws_in_reading: `run` takes the random numbers that reading the samples would.
         is_light: Nothing but the program's own quick steps is run, so that workers would not help.
         irregular: How many of its batches have been finished the slow way.
     """
@@ -62,6 +63,7 @@ class Plan:
     still_deferrable: Callable[[], bool] = _always
     is_light: bool = False
     draws: bool = False
+    draws_in_reading: bool = False
     checks: Checks = field(default_factory=Checks)
     irregular: int = 0
 
@@ -119,6 +121,9 @@ class Planner:
     def _pure_plan(self, program: Program, sample: Value) -> Plan:
         parts = (part.example for part in parts_in(sample) if isinstance(part, Varying))
         is_large = sum(getattr(part, "nbytes", 0) for part in parts) > _LARGE_SAMPLE_BYTES
+        draws_in_reading = any(note.draws for note in program.notes)
+        if draws_in_reading and fetches_batches(self._dataset):
+            raise Declined("__getitems__ draws random numbers")
         ending, run = self._end(program, sample)
         notes = program.notes
         return Plan(
@@ -129,6 +134,7 @@ class Planner:
             holds=program.checker(),
             is_light=bool(notes) and not (ending.opaque or is_large or any(x.heavy for x in notes)),
             draws=any(note.draws for note in notes),
+            draws_in_reading=draws_in_reading,
         )
 
     def trace(self) -> Trace | None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from batchline.diagnostics.outline import Outline
 from batchline.engine.spec import BatchProgram, SlowWay
+from batchline.generators import global_generators, preserved_globals
 from batchline.kernels import Indices
 from batchline.steps import Keys, as_rows
 from batchline.torch.vectorize.checks import MAX_ANALYSES, Backoff, identical, is_too_often
@@ -125,8 +126,11 @@ class Pipeline(BatchProgram):
             return slow.collate(slow.read())
         is_check = plan.checks.is_due
         plan.checks.count_batch()
-        harvest = self._read(plan, rows, slow, is_check)
-        outputs = self._run(plan, rows, harvest, is_check)
+        if plan.draws_in_reading:
+            harvest, outputs = self._run_drawing(plan, rows, slow, is_check)
+        else:
+            harvest = self._read(plan, rows, slow, is_check)
+            outputs = self._run(plan, rows, harvest, is_check)
         if outputs is None:
             return slow.collate(harvest.samples())
         if is_check:
@@ -136,6 +140,29 @@ class Pipeline(BatchProgram):
         if not was_used:
             self._kept.note_irregular(plan, "the collate_fn goes different ways")
         return batch
+
+    def _run_drawing(
+        self, plan: Plan, rows: Indices | None, slow: SlowWay, is_check: bool
+    ) -> tuple[Harvest, Any]:
+        """The draws are the only effects, so they can be undone to read the real samples."""
+        generators = global_generators()
+        before = generators.save()
+        outputs = self._run(plan, rows, Harvest([slow], slow.read), is_check)
+        if outputs is not None and not is_check:
+
+            def read_again() -> Any:
+                with preserved_globals():
+                    generators.restore(before)
+                    return slow.read()
+
+            return Harvest([], read_again), outputs
+        after = generators.save()
+        generators.restore(before)
+        samples = slow.read()
+        if outputs is not None and not identical(after, generators.save()):
+            self._kept.give_up("the program draws other random numbers than the real code")
+            outputs = None
+        return Harvest([], lambda: samples), outputs
 
     def _read(self, plan: Plan, rows: Indices | None, slow: SlowWay, is_check: bool) -> Harvest:
         if plan.is_pure:
@@ -158,7 +185,7 @@ class Pipeline(BatchProgram):
             return None
         try:
             if plan.is_pure and rows is not None:
-                outputs = plan.run(rows, self._frozen and not is_check)
+                outputs = plan.run(rows, self._frozen and not is_check, harvest.rows)
             else:
                 given = [*map(list, zip(*harvest.rows, strict=True))]
                 outputs = plan.run(np.arange(len(harvest.rows)), False, given)

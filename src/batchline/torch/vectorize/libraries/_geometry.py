@@ -1,0 +1,82 @@
+"""Cutting, padding and resizing one picture of shape (height, width, channels), as a view if possible."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchline import pixels as kernels
+from batchline.kernels import Array
+from batchline.torch.vectorize.runtime import require
+
+Margins = tuple[int, int, int, int]
+"""Left, top, right and bottom."""
+
+
+class Resized(NamedTuple):
+    """A picture of which only the part that is cut out will be computed."""
+
+    source: Array
+    shape: tuple[int, int, int]
+    resample: int
+
+
+def resized(picture: Any, height: int, width: int, resample: int) -> Any:
+    require(height > 0 and width > 0, "a picture is resized to nothing")
+    if picture.shape[:2] == (height, width):
+        return picture
+    return Resized(whole(picture), (height, width, picture.shape[2]), resample)
+
+
+def whole(picture: Any) -> Array:
+    if type(picture) is Resized:
+        return kernels.resize(picture.source, picture.shape[:2], picture.resample)
+    return picture  # type: ignore[no-any-return]
+
+
+def cut(picture: Any, top: int, left: int, height: int, width: int) -> Array:
+    """What lies outside the picture is black."""
+    rows, columns, _ = picture.shape
+    below, beside = top + height - rows, left + width - columns
+    require(height > 0 and width > 0, "nothing is cut out")
+    if top < 0 or left < 0 or below > 0 or beside > 0:
+        margins = max(-left, 0), max(-top, 0), max(beside, 0), max(below, 0)
+        picture, top, left = padded(picture, margins, (0,), "constant"), max(top, 0), max(left, 0)
+    if type(picture) is Resized:
+        window = top, left, height, width
+        return kernels.resize(picture.source, picture.shape[:2], picture.resample, window)
+    return picture[top : top + height, left : left + width]  # type: ignore[no-any-return]
+
+
+def padded(picture: Any, margins: Margins, fill: tuple[int, ...], mode: str) -> Array:
+    picture, (left, top, right, bottom) = whole(picture), margins
+    rows, columns, channels = picture.shape
+    if mode != "constant":
+        require(max(top, bottom) < rows and max(left, right) < columns, "the padding is too wide")
+        picture = picture.take(_sources(rows, top, bottom, mode), 0)
+        return picture.take(_sources(columns, left, right, mode), 1)  # type: ignore[no-any-return]
+    canvas = np.zeros((top + rows + bottom, left + columns + right, channels), np.uint8)
+    if any(fill):
+        canvas[:] = fill
+    canvas[top : top + rows, left : left + columns] = picture
+    return canvas
+
+
+@lru_cache(maxsize=64)
+def _sources(count: int, before: int, after: int, mode: Any) -> Array:
+    return np.pad(np.arange(count), (before, after), mode)
+
+
+def grey(picture: Any) -> Array:
+    """ITU-R 601 luma, in Pillow's fixed point."""
+    picture = whole(picture)
+    if picture.shape[2] == 1:
+        return picture  # type: ignore[no-any-return]
+    weights = np.array([19595, 38470, 7471], np.uint32)
+    total = sum(picture[..., channel] * weights[channel : channel + 1] for channel in range(3))
+    return ((total + 0x8000) >> 16).astype(np.uint8)[..., None]  # type: ignore[attr-defined,no-any-return]
+
+
+def coloured(picture: Any) -> Array:
+    picture = whole(picture)
+    return np.broadcast_to(picture, (*picture.shape[:2], 3))

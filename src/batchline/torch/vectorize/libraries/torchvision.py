@@ -1,0 +1,212 @@
+"""torchvision's transforms, of both versions, and the loaders of its datasets."""
+
+import copy
+import sys
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchline.generators import global_generators, preserved_globals
+from batchline.introspection import is_unpatched
+from batchline.kernels import Array
+from batchline.torch.vectorize import outside
+from batchline.torch.vectorize.checks import identical
+from batchline.torch.vectorize.libraries import PIL, summary_of
+from batchline.torch.vectorize.libraries import _geometry as geometry
+from batchline.torch.vectorize.libraries import _transforms as moves
+from batchline.torch.vectorize.libraries._decoding import image_of, pixels_of
+from batchline.torch.vectorize.libraries._draws import Draws
+from batchline.torch.vectorize.libraries._pictures import (
+    Move,
+    Picture,
+    as_hwc,
+    picture_of,
+    take_turn,
+    tried,
+)
+from batchline.torch.vectorize.program import Program
+from batchline.torch.vectorize.values import Call, Declined, Fixed, Value, example_of, type_of
+
+_MOVES = {
+    "RandomHorizontalFlip": moves.flip,
+    "RandomVerticalFlip": moves.flip,
+    "CenterCrop": moves.center_crop,
+    "RandomCrop": moves.random_crop,
+    "Pad": moves.pad,
+}
+_PILLOW_MOVES = {  # for a tensor, these calculate in another way
+    "Resize": moves.resize,
+    "RandomResizedCrop": moves.random_resized_crop,
+    "Grayscale": moves.grayscale,
+}
+_TO_TENSOR = {"ToTensor", "PILToTensor", "ToImage"}
+_POINTWISE = {"Normalize", "ToDtype", "ConvertImageDtype", "ToPureTensor"}
+# These have no effect but their draws, so the program can call them as they are.
+_REPEATABLE = {
+    *("ColorJitter", "RandomRotation", "RandomAffine", "RandomPerspective", "RandomGrayscale"),
+    *("GaussianBlur", "RandAugment", "AutoAugment", "TrivialAugmentWide", "AugMix", "RandomInvert"),
+    *("RandomPosterize", "RandomSolarize", "RandomAdjustSharpness", "RandomAutocontrast"),
+    *("RandomEqualize", "RandomApply", "RandomChoice", "Compose", *_MOVES, *_PILLOW_MOVES),
+}
+_METHODS = "forward", "make_params", "transform", "get_params"
+_PROBE_SIZES = (23, 38), (41, 30)
+_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
+
+
+def _transform(program: Program, call: Call) -> Value:
+    if len(call.args) != 2 or call.options or not isinstance(call.args[0], Fixed):
+        raise Declined("a transform is given more than one picture")
+    transform, given = _settled(program, call.args[0].example), call.args[1]
+    name, is_tensor = type(transform).__name__, issubclass(type_of(given), torch.Tensor)
+    picture = picture_of(program, given, "CHW" if is_tensor else None)
+    PIL.require_plain_mode(picture)
+    if picture.axes and (picture.axes == "CHW") != is_tensor and name != "ToPILImage":
+        raise Declined("a picture's axes are not in the order that a transform expects")
+    if name in _TO_TENSOR or (name in _POINTWISE and is_tensor):
+        program.note(name)
+        return picture.mapped(transform, "CHW")
+    if name == "ToPILImage":
+        return PIL.as_image(program, picture, transform(picture.example))
+    if picture.axes and not is_tensor:
+        raise Declined(f"{name} is given an array")
+    if name == "RandomErasing" and is_tensor:
+        return _erased(program, picture, transform)
+    return _moved(program, picture, transform)
+
+
+def _settled(program: Program, transform: Any) -> Any:
+    """A copy of a transform that is the library's own, with guards on its settings."""
+    kind = type(transform)
+    if not kind.__module__.startswith("torchvision.transforms."):
+        raise Declined(f"{kind.__name__} is not one of torchvision's own transforms")
+    for name in (name for name in _METHODS if hasattr(kind, name)):
+        is_inherited = name == "get_params" and moves.is_v2(transform)
+        if not (is_inherited or is_unpatched(kind, name)) or name in vars(transform):
+            raise Declined(f"{kind.__name__}.{name} has been replaced")
+        program.binding(f"{{}}.{name} == {{}}", transform, getattr(transform, name))
+    for name in vars(transform).keys() - _MODULE_ATTRIBUTES:
+        value = example_of(outside.attribute(program, transform, name))
+        if isinstance(value, torch.Tensor | np.ndarray):
+            program.guard("{}.tolist() == {}", value, value.tolist())
+        elif type(value) is list:
+            outside.items(program, value)
+    for inner in getattr(transform, "transforms", ()):
+        if type(inner).__name__ not in _REPEATABLE:
+            raise Declined(f"{kind.__name__} holds {type(inner).__name__}")
+        outside.callee(program, inner)
+        _settled(program, inner)
+    return copy.deepcopy(transform)
+
+
+def _moved(program: Program, picture: Picture, transform: Any) -> Picture:
+    name, is_tensor = type(transform).__name__, bool(picture.axes)
+    if name not in _REPEATABLE:
+        raise Declined(f"it calls {name}, which is not supported")
+    example = tried(transform, picture.example)
+    is_blind = name.endswith("Flip") or (name == "RandomCrop" and not _pads(transform))
+    if not (picture.is_bytes or is_blind):
+        raise Declined(f"{name} follows a change of the pixels' values")
+    try:
+        move, draws = (_MOVES if is_tensor else _MOVES | _PILLOW_MOVES)[name](transform)
+        _probe(move, transform, picture)
+        program.note(name, draws=draws != 0, heavy=name in _PILLOW_MOVES)
+    except (Declined, KeyError, TypeError):
+        if not picture.is_bytes or (is_tensor and name not in ("Resize", "RandomResizedCrop")):
+            raise Declined(f"{name} is not supported for a tensor") from None
+        move, draws = _as_it_is(transform, is_tensor), None
+        program.note(f"{name}, a picture at a time", draws=True, heavy=True)
+    return picture.moved(program, example, move, draws)
+
+
+def _pads(transform: Any) -> bool:
+    return bool(transform.padding or transform.pad_if_needed)
+
+
+def _as_it_is(transform: Any, is_tensor: bool) -> Move:
+    def move(picture: Any, _: Draws) -> Array:
+        pixels = geometry.whole(picture)
+        if is_tensor:
+            return as_hwc(transform(torch.from_numpy(pixels.copy()).permute(2, 0, 1)), "CHW")
+        return pixels_of(transform(image_of(pixels)))
+
+    return move
+
+
+def _probe(move: Move, transform: Any, picture: Picture) -> None:
+    """Shows that the installed torchvision draws the same numbers, and gives the same pixels."""
+    channels = len(picture.table) if picture.axes else len(picture.example.getbands())
+    sizes = [*_PROBE_SIZES]
+    if type(transform).__name__ == "RandomCrop":
+        height, width = transform.size
+        sizes = [(height + 3, width + 5), (height, width + 2), (height, width)]
+    real, generators = _as_it_is(transform, bool(picture.axes)), global_generators()
+    for seed, size in enumerate(sizes):
+        pixels = np.random.default_rng(seed).integers(0, 256, (*size, channels), np.uint8)
+        outcomes = []
+        for way in (real, move):
+            with preserved_globals():
+                torch.default_generator.manual_seed(seed * 3)  # so that one flips, and one does not
+                try:
+                    outcomes.append(
+                        (geometry.whole(way(pixels, Draws())).copy(), generators.save())
+                    )
+                except Exception:
+                    outcomes.append(None)
+        if outcomes[1] is not None and not identical(*outcomes):
+            raise Declined("this version of torchvision transforms in another way")
+
+
+def _erased(program: Program, picture: Picture, transform: Any) -> Picture:
+    values = transform.value if type(transform.value) in (list, tuple) else [0]
+    if picture.patches or picture.example.dtype != torch.float32:
+        raise Declined("RandomErasing is used twice, or on something other than float32")
+    if len(values) not in (1, len(picture.table)):
+        raise Declined("RandomErasing has the wrong number of values")
+    example = tried(transform, picture.example.clone())
+    program.note("RandomErasing", draws=True)
+    return replace(
+        picture,
+        example=example,
+        patches=take_turn(program, picture.turn, *moves.erasing(transform)),
+    )
+
+
+def _load(program: Program, call: Call) -> Picture:
+    [path] = *call.args, *call.options.values()
+    backend = sys.modules["torchvision"].get_image_backend
+    program.guard("{}() == 'PIL'", backend)
+    if backend() != "PIL":
+        raise Declined("torchvision's image backend is not Pillow")
+    module = sys.modules[call.function.__module__]
+    if call.function.__name__ != "pil_loader" and not _is_own(
+        outside.attribute(program, module, "pil_loader")
+    ):
+        raise Declined("torchvision's pil_loader has been replaced")
+    return PIL.opened(program, path, "RGB")
+
+
+def _is_own(function: Value) -> bool:
+    return summary_of(example_of(function)) is _load
+
+
+def _compose(self: Any, picture: Any) -> Any:
+    for transform in self.transforms:
+        picture = transform(picture)
+    return picture
+
+
+SUMMARIES = {
+    **{f"{name}.forward": _transform for name in {*_REPEATABLE, *_POINTWISE} - {"Compose"}},
+    **{
+        f"{name}.forward": _transform
+        for name in ("RandomErasing", "Transform", "_RandomApplyTransform")
+    },
+    **{f"{name}.__call__": _transform for name in (*_TO_TENSOR, "ToPILImage", "RandomChoice")},
+    "_Image_fromarray": PIL.from_array,
+    "default_loader": _load,
+    "pil_loader": _load,
+}
+PLAIN_VERSIONS = {"Compose.forward": _compose}
+TRANSPARENT = {"Compose.__call__", "Lambda.__call__"}

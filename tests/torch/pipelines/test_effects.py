@@ -56,6 +56,7 @@ STATEMENTS = [
     "ids.append(3)",
     "self.buffer[:] = ids; ids = self.buffer",
     "ids = ids[:4]",
+    "y = torch.tensor(300 if self.count == 22 else 1, dtype=torch.uint8).item()",
     "x = torch.tensor(ids)",
     "x = torch.LongTensor(ids[1:] + [0])",
     "x = x[:3]",
@@ -186,3 +187,19 @@ def test_a_seeded_run_resumes_exactly():
 def test_what_cannot_be_done_for_varying_lengths_leaves_the_padding_batched():
     data = dataset("return torch.from_numpy(self.x[i]).flip(0) * 2, 0", x=[*map(np.array, IDS)])
     assert "batched      pad_sequence" in as_torch(data, pad, epochs=5).program
+
+
+@pytest.mark.parametrize(("odd", "dtype"), [("float('nan')", "long"), ("300", "uint8")])
+def test_a_number_that_does_not_fit_stops_the_samples_after_it(odd, dtype):
+    label = f"self.log.append(i)\ny = {odd} if len(self.log) == 10 else type({odd})(1)\n"
+    compare(f"{label}return torch.tensor(self.x[i]), torch.tensor(y, dtype=torch.{dtype})")
+
+
+def test_a_program_in_place_of_workers_keeps_what_it_began_with():
+    data = dataset("return torch.tensor(self.x[i][: self.k]), 0", x=[[1, 2, 3]] * 20, k=3)
+    loader = DataLoader(data, 2, sampler=[0] * 2200, collate_fn=pad, num_workers=2)
+    batches = iter(loader)
+    data.k = 1
+    assert next(iter(loader))[0].shape == (2, 1)
+    assert {x.shape for x, _ in batches} == {(2, 3)}
+    assert loader.report().executor == "inline"

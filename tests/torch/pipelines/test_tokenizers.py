@@ -1,16 +1,18 @@
 """Tokenizers that are called for each sample, with generated texts."""
 
 import pytest
+import torch
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data as stock
 
 from batchline.torch import DataLoader
 from tests.torch.pipelines.checks import as_torch, assert_batched, facts
 from tests.torch.pipelines.tokenizers import KINDS, WORDS, texts, tokenizer
-from tests.torch.vectorize.checks import dataset
+from tests.torch.vectorize.checks import dataset, define
 
 PIECES = [*WORDS, *"   \n\t\xa0\u2003\u0301\u200b\x00\x1c\x85Σ'_", "'s", "[SEP]", "<|end|>", "<x>"]
 awkward = st.lists(
@@ -157,3 +159,32 @@ def test_a_setting_that_each_sample_makes_is_not_put_off():
         f"self.tokenizer.padding_side = 'left' if i > 12 else 'right'\nreturn {CALL})['input_ids']"
     )
     as_torch(dataset(body, tokenizer=tokenizer(), a=["the cat"] * 20), shuffle=False)
+
+
+def test_nor_is_one_that_a_helper_makes():
+    data = dataset(
+        f"if self.late[i]:\n    self.turn('left')\nx = {CALL})['input_ids']\n"
+        "if self.late[i]:\n    self.turn('right')\nreturn torch.tensor(x)",
+        tokenizer=tokenizer(),
+        a=["the cat"] * 20,
+        late=[row == 13 for row in range(20)],
+    )
+    type(data).turn = define("def turn(self, side): self.tokenizer.padding_side = side")["turn"]
+    as_torch(data, shuffle=False)
+
+
+def test_a_target_and_the_seq2seq_collator():
+    body = "return self.tokenizer(self.a[i], text_target=self.a[19 - i], truncation=True)"
+    data = dataset(body, tokenizer=tokenizer("t5"), a=texts(20))
+    assert_batched(as_torch(data, hf.DataCollatorForSeq2Seq(data.tokenizer)))
+
+
+def test_a_list_of_the_tokenizers_results():
+    made = tokenizer()
+    assert_batched(as_torch([*map(made, texts(20))], hf.DataCollatorWithPadding(made)))
+
+
+def test_padding_with_the_tokenizers_id():
+    made = tokenizer(pad_token="[MASK]")
+    rows = [torch.tensor(made.encode(text)) for text in texts(20)]
+    assert_batched(as_torch(rows, lambda batch: pad_sequence(batch, True, made.pad_token_id)))

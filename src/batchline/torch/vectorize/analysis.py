@@ -154,6 +154,9 @@ class Analysis:
         if type(outside.in_class(kind, name)) is property:
             outside.require_plain_lookup(kind)
             return self.call(outside.method(self.program, owner.example, name))
+        computes = libraries.summary_of(outside.in_class(kind, "__getattr__"))
+        if computes and name not in vars(owner.example) and not hasattr(kind, name):
+            return computes(self.program, Call(getattr, (owner, name)))
         found = outside.attribute(self.program, owner.example, name)
         if found is outside.MISSING:
             raise Declined(f"{kind.__name__} has no attribute {name}")

@@ -24,6 +24,7 @@ from batchline.torch.vectorize.values import (
     NUMPY_ARRAYS,
     Declined,
     Fixed,
+    ObjectRows,
     Record,
     Value,
     describe,
@@ -175,7 +176,10 @@ def unwrapped(program: Program, value: Value) -> Value:
     if isinstance(value, Record):
         return value.fields
     kind = type_of(value)
-    if isinstance(value, Fixed) and f"{kind.__module__}.{kind.__name__}" in _DICT_WRAPPERS:
+    is_wrapper = f"{kind.__module__}.{kind.__name__}" in _DICT_WRAPPERS
+    if is_wrapper and isinstance(value, ObjectRows) and type(value.example.data) is dict:
+        return ObjectRows(value.example.data, program.step("[e.data for e in {}]", value))
+    if is_wrapper and isinstance(value, Fixed):
         inner = attribute(program, value.example, "data")
         if is_dict(inner) and all(type(key) is str for key in keys(program, inner.example)):
             return inner

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from batchline.introspection import is_unpatched
 from batchline.torch.vectorize import outside, runs, runtime
+from batchline.torch.vectorize.checks import identical
 from batchline.torch.vectorize.conversions import reshaped
 from batchline.torch.vectorize.libraries._encoding import encoder_for, parts_of
 from batchline.torch.vectorize.program import Code, Program
@@ -72,6 +74,27 @@ def setting(program: Program, tokenizer: Any, name: str) -> Any:
     return value
 
 
+def special_token(program: Program, call: Call) -> Value:
+    """The rule for such attributes as `pad_token_id`."""
+    tokenizer, name = example_of(call.args)
+    if not name.endswith(("_token", "_token_id")) or not is_constant(getattr(tokenizer, name)):
+        raise Declined(f"a tokenizer would have to compute {name}")
+    return setting(program, tokenizer, name)
+
+
+def _with_target(program: Program, call: Call) -> Record:
+    """`tokenizer(text, text_target=...)` is two calls."""
+    options = dict(call.options)
+    target = {"text_target": options.pop("text_target")}
+    source = tokenize(program, replace(call, options=options))
+    others = {name: value for name, value in options.items() if name not in ("text", "text_pair")}
+    labels = tokenize(program, Call(call.function, call.args[:1], others | target))
+    example = call.example()
+    if not identical(example.data, source.example.data | {"labels": labels.example["input_ids"]}):
+        raise Declined("a tokenizer treats a target in a way of its own")
+    return Record(example, source.fields | {"labels": labels.fields["input_ids"]}, source.first)
+
+
 def _encode_with(tokenizer: Any, keys: list[str], options: dict[str, Any], has_pairs: bool) -> Any:
     """A function from texts, and perhaps their pairs, to the `Runs` of each key."""
     backend, wanted = tokenizer.backend_tokenizer, [key for key in keys if key != "attention_mask"]
@@ -104,6 +127,8 @@ def _without_threads() -> Iterator[None]:
 @_without_threads()
 def tokenize(program: Program, call: Call) -> Value:
     """The rule for `tokenizer(text)`, `.encode_plus()` and `.encode()`."""
+    if "text_target" in call.options and (call.args[1:] or "text" in call.options):
+        return _with_target(program, call)
     owner, texts, options = _arguments(program, call)
     tokenizer = owner.example
     if not getattr(tokenizer, "is_fast", False):
@@ -116,6 +141,8 @@ def tokenize(program: Program, call: Call) -> Value:
     program.binding("{}({}) == {}", parts_of, backend, parts_of(backend))
 
     def real(texts: list[str]) -> Any:
+        if "text_target" in call.options:
+            return call.function(tokenizer, text_target=texts[0], **options)
         return call.function(tokenizer, *texts, **options)
 
     example = real(example_of(texts))  # which leaves the backend set as these options set it

@@ -21,7 +21,12 @@ from batchline.kernels import Array
 from batchline.torch.vectorize import columns, containers, outside, runtime
 from batchline.torch.vectorize.checks import identical
 from batchline.torch.vectorize.conversions import cast_runs, ragged
-from batchline.torch.vectorize.libraries.tokenizers import require_plain, setting, tokenize
+from batchline.torch.vectorize.libraries.tokenizers import (
+    require_plain,
+    setting,
+    special_token,
+    tokenize,
+)
 from batchline.torch.vectorize.program import Code, Program
 from batchline.torch.vectorize.runs import Runs
 from batchline.torch.vectorize.values import (
@@ -30,7 +35,6 @@ from batchline.torch.vectorize.values import (
     Each,
     Fixed,
     ObjectRows,
-    Record,
     Value,
     Whole,
     dtype_of,
@@ -161,9 +165,9 @@ def _collator(build: Callable[..., Whole]) -> Callable[[Program, Call], Whole]:
         with preserved_globals():
             if not identical(whole.draw(ours) if whole.draw else ours, example):
                 raise Declined("this version of transformers collates in another way")
+        title = call.function.__qualname__.partition(".")[0].removeprefix("torch_")
         program.note(
-            call.function.__qualname__.partition(".")[0].removeprefix("torch_"),
-            draws=bool(whole.draw),
+            title.replace("PreTrainedTokenizerBase", "tokenizer.pad"), draws=bool(whole.draw)
         )
         return write(program, each, example)
 
@@ -352,7 +356,7 @@ def _language_modelling_by_global_draws(program: Program, call: Call) -> Whole:
 def _remove_columns(program: Program, call: Call) -> Value:
     """`Trainer` wraps its collator in this. Its one message is logged by the first spot check."""
     collator, sample = call.args
-    if isinstance(sample, Record):  # which is no dict
+    if not issubclass(type_of(sample), dict):
         return sample
     wanted = outside.attribute(program, collator.example, "signature_columns")
     wanted = outside.settled(program, wanted)
@@ -368,6 +372,8 @@ SUMMARIES = {
     "DataCollatorForSeq2Seq.__call__": _seq2seq_of_known_model,
     "DataCollatorForLanguageModeling.torch_call": _language_modelling_by_global_draws,
     "RemoveColumnsCollator._remove_columns": _remove_columns,
+    "PreTrainedTokenizerBase.__getattr__": special_token,
+    "SpecialTokensMixin.__getattr__": special_token,
     "PreTrainedTokenizerBase.pad": _pad,
     "PreTrainedTokenizerBase.__call__": tokenize,
     "PreTrainedTokenizerBase.encode": tokenize,

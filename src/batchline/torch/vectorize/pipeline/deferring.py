@@ -17,7 +17,17 @@ from batchline.torch.vectorize.pipeline.keeping import IMMUTABLE, keeper_for
 from batchline.torch.vectorize.pipeline.lookahead import Lookahead
 from batchline.torch.vectorize.pipeline.trace import Op, Variables, is_as_expected, same
 from batchline.torch.vectorize.program import Program
-from batchline.torch.vectorize.values import ARRAYS, Fixed, Value, Varying, example_of, parts_in
+from batchline.torch.vectorize.values import (
+    ARRAYS,
+    INT64,
+    NUMBERS,
+    Fixed,
+    Value,
+    Varying,
+    dtype_of,
+    example_of,
+    parts_in,
+)
 
 
 @dataclass
@@ -105,7 +115,7 @@ class Deferral:
             new = program.notes[notes:]
             arguments = [values[name] for name in plan.kept]
             is_sound = not any(note.timeless for note in new) and not _has_view(made, arguments)
-            return bool(follows or new) and is_sound
+            return bool(follows or new) and is_sound and not _may_not_fit(made, arguments)
 
         reached = [*parts_in([values[name] for name in follows])]
         if (op.is_display or not any(part is x for part in reached for x in self._live)) and all(
@@ -161,3 +171,12 @@ def _has_view(made: dict[str, Value], arguments: list[Value]) -> bool:
         for values in (made, arguments)
     )
     return any(np.may_share_memory(result, argument) for result in ours for argument in theirs)
+
+
+def _may_not_fit(made: dict[str, Value], arguments: list[Value]) -> bool:
+    """Whether single numbers become integers in a way that fails for some, as for NaN or 300."""
+    given = [x.example[0] if type(x.example) is list else x.example for x in arguments]
+    kinds = {dtype_of(x).kind for x in given if type(x) in NUMBERS}
+    results = (x.example for x in parts_in(made) if isinstance(x, Varying))
+    dtypes = [dtype_of(x) for x in results if type(x) in ARRAYS | NUMBERS] if kinds else []
+    return any(x.kind in "iu" and (x != INT64 or "f" in kinds) for x in dtypes)

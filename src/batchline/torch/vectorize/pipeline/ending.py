@@ -154,6 +154,7 @@ class Ending:
 
     Attributes:
         result: What the program is to return.
+        is_whole: Whether none of the `collate_fn` is left to run, not even a look at an attribute.
         opaque: The operations that run as they are written, with the reason where there is one.
     """
 
@@ -162,7 +163,8 @@ class Ending:
         sorter = _Sorter(trace, program, samples)
         callee, trace.result = trace.hold(collate_fn), trace.variable()
         trace.ops.append(Op((trace.result,), f"{callee}({ARGUMENT})", trace.place))
-        if not sorter.batch(trace.ops[0], 0):
+        self.is_whole = sorter.batch(trace.ops[0], 0)
+        if not self.is_whole:
             trace.ops.pop()
             trace.result = Flattener(sorter, program).call(callee, [ARGUMENT], {}, trace.place)
         sorter.deliver([trace.result], len(trace.ops), trace.place)

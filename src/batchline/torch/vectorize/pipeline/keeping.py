@@ -4,6 +4,7 @@ An argument is kept only if it is like the examples, so that the operation will 
 it would, it must do so before any later sample has had its effects.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from batchline.tensors import is_plain_tensor
 from batchline.torch.vectorize.values import NUMBERS, TEXTS
 
 IMMUTABLE = NUMBERS | TEXTS | {type(None)}
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_COPIED_BYTES = 4096  # past this, copying costs what batching saves
 
 
@@ -32,6 +34,8 @@ class Keeper(NamedTuple):
 def keeper_for(examples: list[Any]) -> Keeper | None:
     first = examples[0]
     kind = type(first)
+    if kind is str:
+        return Keeper(_is_unicode, "{}")
     if kind in IMMUTABLE:
         return Keeper(None, "{}")
     if {*map(type, examples)} != {kind}:
@@ -48,3 +52,7 @@ def keeper_for(examples: list[Any]) -> Keeper | None:
         lambda x: x.dtype == dtype and x.ndim == axes and x.shape[skipped:] == shape,
         "{}.clone()" if is_tensor else "{}.copy('K')",
     )
+
+
+def _is_unicode(text: str) -> bool:
+    return text.isascii() or not _SURROGATE.search(text)

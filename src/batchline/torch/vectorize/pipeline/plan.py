@@ -1,6 +1,5 @@
 """Choosing how a pipeline's batches are made: the more the program can do, the better."""
 
-import ast
 import operator
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,10 +11,11 @@ from torch.utils.data import default_collate
 
 from batchline.diagnostics.outline import Outline
 from batchline.sources.wrapped import fetches_batches
-from batchline.torch.vectorize import outside, syntax
+from batchline.torch.vectorize import outside
 from batchline.torch.vectorize.analysis import Analysis, explained
 from batchline.torch.vectorize.checks import Checks
 from batchline.torch.vectorize.conversions import objects
+from batchline.torch.vectorize.pipeline.assignments import attributes_set
 from batchline.torch.vectorize.pipeline.deferring import Deferral
 from batchline.torch.vectorize.pipeline.ending import Ending
 from batchline.torch.vectorize.pipeline.flatten import Flattener
@@ -83,13 +83,9 @@ class Planner:
         self.pure: Plan | None = None
         program = self._program()
         try:
-            sample = self._sample(program)
+            self.pure = self._pure_plan(program, self._sample(program))
         except Exception as error:
             self.reason = explained(error, dataset)
-        else:
-            with suppress(Exception):
-                self.pure = self._pure_plan(program, sample)
-            self.reason = None if self.pure else "the collate_fn wants a list of samples"
         self.obstacle_stands = program.checker()
 
     def _program(self, *, closed: bool = False) -> Program:
@@ -113,7 +109,8 @@ class Planner:
     def _end(self, program: Program, sample: Value) -> tuple[Ending, Run]:
         ending = Ending(self._collate_fn or default_collate, Each(sample), program)
         if ending.opaque and not (self._collate_fn and program.notes):
-            raise Declined("the program would save nothing")
+            reasons = filter(None, ending.opaque.values())
+            raise Declined(f"in collation, {next(reasons, 'no step is known')}")
         return ending, program.finish(ending.result)
 
     def _pure_plan(self, program: Program, sample: Value) -> Plan:
@@ -127,7 +124,9 @@ class Planner:
             run=run,
             ending=ending,
             holds=program.checker(),
-            is_light=bool(notes) and not (ending.opaque or is_large or any(x.heavy for x in notes)),
+            is_light=bool(notes)
+            and ending.is_whole
+            and not (is_large or any(x.heavy for x in notes)),
             draws=any(note.draws for note in notes),
         )
 
@@ -170,7 +169,8 @@ class Planner:
         deferral = Deferral(guesses, examples, program)
         if not program.notes:
             raise Declined("nothing is worth putting off")
-        _require_unassigned(program, guesses.trace)
+        if any(map(program.relies_on, attributes_set(guesses.trace, self._dataset))):
+            raise Declined("a step that is put off depends on what the samples set")
         is_deferrable = program.checker()
         ending, run = self._end(program, deferral.result)
         split, holds = self._split(guesses, examples, deferral)
@@ -187,8 +187,9 @@ class Planner:
         self, guesses: Lookahead, examples: list[Variables], deferral: Deferral | None
     ) -> tuple[Split, Callable[[], bool]]:
         split = Split(self._dataset, guesses, examples[0], deferral)
-        for program in split.programs:
-            _require_unassigned(program, guesses.trace)
+        names = attributes_set(guesses.trace, self._dataset) if split.programs else ()
+        if any(program.relies_on(name) for program in split.programs for name in names):
+            raise Declined("a summary depends on what the samples set")
         checkers = [program.checker() for program in (self._guards, *split.programs)]
         return split, lambda: all(holds() for holds in checkers)
 
@@ -197,12 +198,3 @@ class Planner:
         each_batch = opaque_lines(ending.opaque) if ending else ()
         batched = tuple(dict.fromkeys(note.text for note in notes))
         return Outline(self.reason, batched, each_sample, each_batch)
-
-
-def _require_unassigned(program: Program, trace: Trace) -> None:
-    """Shows that the traced code assigns no attribute, on any object, that a guard reads."""
-    excerpts = filter(syntax.is_excerpt, trace.objects.values())
-    trees = [*(op.node for op in trace.ops), *map(syntax.definition_of, excerpts)]
-    nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute))
-    if any(program.relies_on(node.attr) for node in nodes if isinstance(node.ctx, ast.Store)):
-        raise Declined("a step depends on what the samples set")

@@ -1,5 +1,6 @@
 """Following a plan batch by batch: checking it, and giving it up when it no longer fits."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from batchline.torch.vectorize.checks import MAX_ANALYSES, Backoff, identical, i
 from batchline.torch.vectorize.pipeline.plan import Caution, Plan, Planner
 from batchline.torch.vectorize.pipeline.split import Harvest
 from batchline.torch.vectorize.pipeline.trace import ARGUMENT, Variables
+from batchline.torch.vectorize.values import ARRAYS
 
-_MAX_EXAMPLES = 8
+_MAX_EXAMPLES, _MAX_EXAMPLE_BYTES = 8, 16 << 20
 _CHANGED = (
     "While this batch was read, the dataset changed a setting of something that it calls, such as "
     "a tokenizer, and some of those calls had been put off. Pass vectorize=False."
@@ -98,7 +100,7 @@ class Pipeline(BatchProgram):
         return bool(self._kept.plan and not self._kept.plan.checks.is_due)
 
     def freeze(self) -> None:
-        self._frozen = True
+        self._kept, self._frozen = copy.copy(self._kept), True  # other iterators may plan anew
 
     def gather(self, keys: Keys) -> Any:
         plan = self._kept.plan
@@ -123,7 +125,7 @@ class Pipeline(BatchProgram):
             return self._survey(slow)
         if plan.is_pure and (rows is None or not len(rows)):
             return slow.collate(slow.read())
-        is_check = plan.checks.is_due
+        is_check = plan.checks.is_due and (not self._frozen or plan.holds())
         plan.checks.count_batch()
         harvest = self._read(plan, rows, slow, is_check)
         outputs = self._run(plan, rows, harvest, is_check)
@@ -194,7 +196,7 @@ class Pipeline(BatchProgram):
         def get(key: Any) -> Any:
             assert trace
             variables = {ARGUMENT: key}
-            if trace.run(variables) and len(examples) < _MAX_EXAMPLES:
+            if trace.run(variables) and _has_room(examples):
                 examples.append(variables)
             return trace.evaluate(trace.result, variables)
 
@@ -216,3 +218,9 @@ class Pipeline(BatchProgram):
         else:
             self._kept.give_up("the dataset or the collate_fn keeps changing during the epoch")
         return self._kept.plan
+
+
+def _has_room(examples: list[Variables]) -> bool:
+    """Examples keep all that their samples were made of, which for a video is a lot."""
+    arrays = (x for variables in examples for x in variables.values() if type(x) in ARRAYS)
+    return len(examples) < _MAX_EXAMPLES and sum(x.nbytes for x in arrays) < _MAX_EXAMPLE_BYTES

@@ -50,7 +50,7 @@ sanitize:
 		. hypothesis pytest pytest-timeout
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-		build/sanitize/bin/pytest --capture=sys tests/test_kernels.py
+		build/sanitize/bin/pytest --capture=sys tests/test_kernels.py tests/test_pixels.py
 
 clean:
 	rm -rf $(VENV) $(BENCH_VENV) .venv-interop build dist site

@@ -5,7 +5,9 @@
 #include "images.h"
 #include "packing.h"
 #include "permutation.h"
+#include "planes.h"
 #include "randperm.h"
+#include "resize.h"
 #include "runs.h"
 #include "seeder.h"
 #include "sequences.h"
@@ -78,5 +80,8 @@ NB_MODULE(_native, module) {
   module.def("pad_runs", &pad_runs);
   module.def("permute", &permute);
   module.def("randperm", &randperm);
+  module.def("resize_pixels", &resize_pixels, "pixels"_a, "box"_a, "size"_a, "window"_a,
+             "resample"_a, "vertical_first"_a, "portable"_a = false);
   module.def("write_image", &write_image);
+  module.def("write_planes", &write_planes, "pictures"_a, "table"_a, "out"_a.none());
 }

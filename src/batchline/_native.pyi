@@ -133,6 +133,28 @@ def permute(size: int, key: int, positions: ArrayLike, /) -> NDArray[np.int64]:
 def randperm(out: NDArray[np.int64], seed: int, /) -> None:
     """Write the shuffle of `range(len(out))` that torch makes with a newly seeded CPU generator."""
 
+def resize_pixels(
+    pixels: NDArray[np.uint8],
+    box: tuple[float, float, float, float],
+    size: tuple[int, int],
+    window: tuple[int, int, int, int],
+    resample: int,
+    vertical_first: bool,
+    portable: bool = False,
+) -> NDArray[np.uint8]:
+    """The `window` of what `box` becomes at `size`. Both are (top, left, height, width).
+
+    The filter reaches beyond the box, as far as there are pixels. `portable` does without AVX2, and
+    gives the same bytes. `pixels.resize` describes the rest.
+    """
+
+def write_planes(
+    pictures: Sequence[NDArray[np.uint8]] | NDArray[np.uint8],
+    table: NDArray[Any],
+    out: NDArray[Any] | None,
+) -> NDArray[Any]:
+    """`out[n, c, y, x] = table[c, pictures[n][y, x, c]]`, as `pixels.write` describes."""
+
 def write_image(
     pixels: NDArray[np.uint8],
     out: NDArray[Any],

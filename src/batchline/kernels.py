@@ -17,7 +17,9 @@ from batchline._native import (
     pad_runs,
     permute,
     randperm,
+    resize_pixels,
     write_image,
+    write_planes,
 )
 
 __all__ = [
@@ -35,8 +37,10 @@ __all__ = [
     "pad_runs",
     "permute",
     "randperm",
+    "resize_pixels",
     "usable_cores",
     "write_image",
+    "write_planes",
 ]
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]

@@ -3,6 +3,7 @@
 import inspect
 from collections import OrderedDict, namedtuple
 from collections.abc import Sequence
+from enum import EnumType
 from functools import partial
 from types import (
     FunctionType,
@@ -160,6 +161,8 @@ def field(program: Program, record: Any, name: str) -> Any:
 def attribute(program: Program, owner: Any, name: str) -> Value:
     """A stored attribute or a bound method, or MISSING if there is none."""
     kind = type(owner)
+    if kind is EnumType and name in owner.__members__:
+        return wrap(owner[name])
     if kind is type and in_class(type, name) is MISSING:  # a class that holds settings
         _require_stored(owner, name)
     else:

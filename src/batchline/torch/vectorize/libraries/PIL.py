@@ -57,14 +57,12 @@ def _open(program: Program, call: Call) -> Picture:
     return opened(program, call.args[0])
 
 
-def from_array(program: Program, call: Call, axes: str | None = None) -> Picture:
-    """The rule for a function that wraps bytes in an image, in the mode that their shape implies."""
+def from_array(program: Program, call: Call) -> Picture:
+    """For a function that wraps bytes in an image, of the mode that their shape implies."""
     source, *rest = call.args
-    if not is_constant((*rest, *call.options.values())) or (
-        axes is None and type_of(source) not in NUMPY_ARRAYS
-    ):
+    if not is_constant((*rest, *call.options.values())) or type_of(source) not in NUMPY_ARRAYS:
         raise Declined("an image is made of something other than an array")
-    return as_image(program, picture_of(program, source, axes), call.example())
+    return as_image(program, picture_of(program, source), call.example())
 
 
 def as_image(program: Program, picture: Picture, example: Any) -> Picture:

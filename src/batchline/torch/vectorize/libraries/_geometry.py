@@ -1,4 +1,4 @@
-"""Cutting, padding and resizing one picture of shape (height, width, channels), as a view if possible."""
+"""Cutting, padding and resizing one picture, as a view where that is possible."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple

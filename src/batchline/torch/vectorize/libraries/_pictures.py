@@ -126,7 +126,8 @@ class Picture(Foreign):
         if not (is_pointwise or name in _CONVERTING.split() or _is_reordering(call)):
             return None
         rest = outside.settled(program, call.args[1:])
-        conversions.require_cpu(call)
+        if not _is_reordering(call) and call.function not in _POINTWISE:
+            conversions.require_cpu(call)
         if not all(map(_is_plain, (*rest, *call.options.values()))) or "out" in call.options:
             return None
 

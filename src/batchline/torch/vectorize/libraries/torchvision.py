@@ -60,7 +60,7 @@ def _transform(program: Program, call: Call) -> Value:
         raise Declined("a transform is given more than one picture")
     transform, given = _settled(program, call.args[0].example), call.args[1]
     name, is_tensor = type(transform).__name__, issubclass(type_of(given), torch.Tensor)
-    picture = picture_of(program, given, "CHW" if is_tensor else None)
+    picture = picture_of(program, given, "CHW" if is_tensor and given.example.ndim > 2 else None)
     PIL.require_plain_mode(picture)
     if picture.axes and (picture.axes == "CHW") != is_tensor and name != "ToPILImage":
         raise Declined("a picture's axes are not in the order that a transform expects")

@@ -1,0 +1,110 @@
+"""Datasets that use Pillow alone, and files of every kind."""
+
+import io
+import os
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageFile
+
+from batchline.torch.vectorize.libraries._decoding import decode
+from tests.torch.pipelines.checks import as_torch, assert_batched
+from tests.torch.vectorize.checks import dataset
+
+NOISE = np.random.default_rng(0).integers(0, 256, (20, 40, 50, 3), np.uint8)
+
+
+def reading(body, **attributes):
+    data = dataset(body, **attributes)
+    type(data).__getitem__.__globals__.update(Image=Image, os=os)
+    return data
+
+
+@pytest.fixture
+def paths(tmp_path):
+    for number, pixels in enumerate(NOISE):
+        image = Image.fromarray(pixels[number:, : 50 - number // 2])
+        image.save(tmp_path / f"{number}.jpg", subsampling=number % 3, progressive=number % 2)
+        image.quantize(5).save(tmp_path / f"{number}.png")
+    return [tmp_path / f"{number}.jpg" for number in range(20)]
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "np.array(image.resize((9, 7)))",
+        "np.array(image.convert('L').resize((9, 7), Image.BILINEAR))",
+        "np.array(image.resize((9, 7), resample=Image.Resampling.NEAREST).convert('L'))[None]",
+        "np.array(image.crop((-2, 3, 11, 30)).transpose(Image.FLIP_LEFT_RIGHT)) / 255.0",
+        *(f"np.array(image.crop((0, 0, 5, 8)).transpose({way}))" for way in range(1, 6)),
+        "torch.from_numpy(np.array(image.resize((9, 7)))).permute(2, 0, 1).float() / 127.5 - 1",
+        "np.asarray(image.resize((90, 70)), dtype=np.float32).transpose(2, 0, 1) / 255",
+        "torch.tensor(np.array(image.resize((9, 7)).convert('L'))).unsqueeze(0) > 100",
+        "(np.array(image.resize((9, 7))) / 255 - self.mean).reshape(-1)",
+        "np.array(image.resize((9, 7)))[1:, ::2, 0]",
+    ],
+)
+def test_pillow_and_numpy(paths, result):
+    body = f"image = Image.open(self.paths[i]).convert('RGB')\nreturn {result}"
+    assert_batched(as_torch(reading(body, paths=paths, mean=np.array([0.1, 0.2, 0.3]))))
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "os.path.join(self.root, self.frame.iloc[i, 0])",
+        "self.root / self.frame['name'][i]",
+        "f'{self.root}/{self.frame.number[i]}.jpg'",
+        "f'{self.root}/{i:d}.png'",
+    ],
+)
+def test_ways_to_make_a_path(paths, path):
+    frame = pd.DataFrame({"name": [path.name for path in paths], "number": range(20)})
+    body = f"return np.array(Image.open({path}).resize((6, 6)))"
+    assert "decoding images" in as_torch(reading(body, root=paths[0].parent, frame=frame)).program
+
+
+@pytest.mark.parametrize("convert", ["", ".convert('RGB')"])
+@pytest.mark.parametrize("tolerant", [False, True])
+@pytest.mark.parametrize("odd", ["cut", "junk", "empty", "missing", "L", "CMYK", "RGBA", "I;16"])
+def test_an_odd_file_gives_what_pillow_gives(paths, odd, convert, tolerant, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", tolerant)
+    data = paths[13].read_bytes()
+    if odd == "missing":
+        paths[13].unlink()
+    elif odd.islower():
+        junk = data[:-200] + bytes(range(198)) + data[-2:]
+        paths[13].write_bytes({"cut": data[:-100], "junk": junk, "empty": b""}[odd])
+    else:
+        image = Image.fromarray(NOISE[0, ..., 0]).convert(odd)
+        image.save(paths[13], "JPEG" if odd in ("L", "CMYK") else "PNG")
+    body = f"return np.array(Image.open(self.paths[i]){convert}.resize((6, 6)))"
+    as_torch(reading(body, paths=paths), shuffle=False, epochs=1, fails=None)
+
+
+@given(
+    *(st.integers(1, 40), st.integers(1, 50), st.sampled_from(["L", "RGB"])),
+    st.sampled_from(["L", "RGB"]),
+    st.fixed_dictionaries(
+        {
+            "quality": st.integers(1, 100),
+            "subsampling": st.integers(0, 2),
+            "progressive": st.booleans(),
+        }
+    ),
+)
+def test_jpegs_decode_as_in_pillow(tmp_path_factory, height, width, stored, wanted, options):
+    path = tmp_path_factory.getbasetemp() / "generated.jpg"
+    Image.fromarray(NOISE[0, :height, :width]).convert(stored).save(path, **options)
+    expected = Image.open(io.BytesIO(path.read_bytes())).convert(wanted)
+    assert decode(path, wanted, True).tobytes() == expected.tobytes()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_real_files_decode_as_in_pillow(shared):
+    for folder, pattern in [("pngsuite", "**/*.png"), ("exif_orientation", "*_[16].jpg")]:
+        for path in shared(f"data/{folder}").glob(pattern):
+            assert decode(path, "RGB", True).tobytes() == Image.open(path).convert("RGB").tobytes()

@@ -38,6 +38,7 @@ class Flattener:
     def __init__(self, lookahead: Lookahead, guards: Program) -> None:
         self.lookahead, self.trace, self.guards = lookahead, lookahead.trace, guards
         self._depth, self.is_promising = 0, False
+        self._caller: Place | None = None
 
     def emit(self, expression: str, place: Place, count: int = 1, is_display: bool = False) -> Any:
         """Adds an operation, and gives its variable, or a tuple of `count` variables."""
@@ -49,6 +50,7 @@ class Flattener:
         return self._add(Op((result,), otherwise, place, condition))
 
     def _add(self, op: Op) -> Op:
+        op.caller = self._caller if is_library_file(op.place.filename) else None
         self.trace.ops.append(op)
         self.lookahead.see(op)
         return op
@@ -128,6 +130,8 @@ class Flattener:
         if variable not in self.trace.objects:
             expected = hold(example_of(self.lookahead.value(variable)))
             guesses.append(self.expect(is_as_expected(variable, expected), plain, result, place))
+        if self._depth and not is_library_file(place.filename):
+            self._caller = place
         self._depth += 1
         frame = _Frame(self, target, names, result, guesses)
         entered = self.rejoin(result, frame.run(body), guesses, frame.place)

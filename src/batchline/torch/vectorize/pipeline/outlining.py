@@ -11,7 +11,8 @@ def opaque_lines(reasons: dict[Op, str]) -> tuple[Line, ...]:
     """One for each line, with the first reason that it has."""
     lines: dict[tuple[str, int], Line] = {}
     for op, reason in reasons.items():
-        if op.place not in lines or not lines[op.place].reason:
-            lines[op.place] = Line(*op.place, linecache.getline(*op.place).strip(), reason)
+        place = op.caller or op.place
+        if place not in lines or not lines[place].reason:
+            lines[place] = Line(*place, linecache.getline(*place).strip(), reason)
     own = [line for line in lines.values() if not is_library_file(line.filename)]
     return tuple(own or lines.values())

@@ -38,6 +38,7 @@ class Op:
     Attributes:
         condition: If given, the operations that follow count on it. The statement is what is done
             in their place where it does not hold, after which the trace goes on from `rejoin`.
+        caller: The user's line that led here, if this is in a library.
         is_display: Whether it only puts objects in a tuple, a list or a dict.
     """
 
@@ -47,6 +48,7 @@ class Op:
     condition: str | None = None
     rejoin: int = 0
     is_display: bool = False
+    caller: Place | None = None
     has_summary: bool = False
     stand_in: StandIn | None = None
 

@@ -6,7 +6,7 @@ TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard native/*)
 
-.PHONY: demo test lint bench publish docs interop older sanitize clean
+.PHONY: demo test lint bench publish docs interop older vision sanitize clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/sequence_classifier.py
@@ -42,6 +42,10 @@ OLDER := transformers==4.57.3 datasets==4.4.1 tokenizers==0.22.1 h5py==3.15.1 \
 older: $(VENV)/.dev
 	test -d build/older || $(BIN)/pip install -q --no-deps --target build/older $(OLDER)
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=build/older $(BIN)/pytest -p timeout -p xdist -n 2 tests/torch/pipelines
+
+# The summaries' tests with torchvision, which needs the benchmarks' torch.
+vision: $(BENCH_VENV)/.bench
+	$(BENCH_VENV)/bin/pytest tests/torch/pipelines
 
 # The kernel's tests, against a build with AddressSanitizer and UndefinedBehaviorSanitizer.
 sanitize:

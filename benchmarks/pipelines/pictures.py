@@ -120,6 +120,18 @@ def small_pngs(data):
     return {"dataset": vision("datasets").ImageFolder(data.scratch / "pngs", transform)}
 
 
+def add_noise(image):
+    pixels = np.asarray(image).astype(np.int16) + np.random.randint(-20, 20)
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+@pipeline("ImageFolder: a step of the user's own in the middle", 1.3, "torchvision")
+def own_step(data):
+    transform = evaluation()
+    transform.transforms.insert(2, add_noise)
+    return {"dataset": vision("datasets").ImageFolder(data.flowers, transform)}
+
+
 class Segments(Dataset):
     def __init__(self, photos, masks, transform):
         self.photos, self.masks, self.transform = photos, masks, transform

@@ -90,6 +90,7 @@ def speedup(figures: dict[str, float]) -> float:
 
 def main(scratch: Path) -> None:
     datasets.disable_progress_bars()
+    torch.set_num_threads(1)  # idle threads spin, which would count against torch
     data = Data(shared, lambda name: AutoTokenizer.from_pretrained(MODELS[name]), scratch, ROWS)
     others: dict[tuple[str, float], dict[str, Any]] = defaultdict(dict)
     analyses = {}

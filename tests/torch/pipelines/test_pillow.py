@@ -108,3 +108,17 @@ def test_real_files_decode_as_in_pillow(shared):
     for folder, pattern in [("pngsuite", "**/*.png"), ("exif_orientation", "*_[16].jpg")]:
         for path in shared(f"data/{folder}").glob(pattern):
             assert decode(path, "RGB", True).tobytes() == Image.open(path).convert("RGB").tobytes()
+
+
+@pytest.mark.parametrize(
+    "options", ["", ", Image.BILINEAR", ", Image.LANCZOS", ", box=(1, 1, 99, 99)"]
+)
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_an_image_that_an_opaque_step_needs_keeps_its_info(tmp_path, options, mode):
+    Image.fromarray(NOISE[0]).resize((150, 120)).save(tmp_path / "x.jpg", comment="hello")
+    body = f"""
+        image = Image.open(self.paths[i]).convert('{mode}').resize((31, 17){options})
+        image.putpixel((0, 0), np.random.randint(9))
+        return np.array(image), image.info['comment']
+    """
+    assert "a quicker resize" in as_torch(reading(body, paths=[tmp_path / "x.jpg"] * 20)).program

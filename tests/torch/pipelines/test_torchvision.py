@@ -227,3 +227,16 @@ def test_an_image_folder_with_a_broken_file(tmp_path):
     assert_ours(as_torch(stock.Subset(folder, range(3, 19))))
     (tmp_path / "1" / "13.jpg").write_bytes((tmp_path / "1" / "13.jpg").read_bytes()[:-40])
     as_torch(folder, fails=True)
+
+
+@pytest.mark.parametrize("version", [v1, v2])
+@pytest.mark.parametrize("first", ["Resize", "RandomResizedCrop"])
+def test_resizing_before_a_users_step_stays_quick(version, first):
+    def shade(image):
+        assert type(image) is Image.Image
+        image.putpixel((0, 0), (1, 2, 3))
+        return image
+
+    steps = getattr(version, first)((30, 20)), shade, version.PILToTensor()
+    report = as_torch(over(COLOUR.repeat(12, 1).repeat(12, 2), steps, version))
+    assert f"a quicker {first}" in report.program

@@ -8,10 +8,12 @@ from PIL import Image
 
 from batchline import pixels as kernels
 from batchline.introspection import is_unpatched
+from batchline.pixels import BICUBIC, BILINEAR, NEAREST
 from batchline.torch.vectorize import outside
 from batchline.torch.vectorize.libraries import _geometry as geometry
 from batchline.torch.vectorize.libraries._decoding import decode
 from batchline.torch.vectorize.libraries._pictures import Picture, picture_of, take_turn
+from batchline.torch.vectorize.libraries._resizing import resize_one
 from batchline.torch.vectorize.program import Code, Program
 from batchline.torch.vectorize.values import (
     NUMPY_ARRAYS,
@@ -24,7 +26,6 @@ from batchline.torch.vectorize.values import (
     type_of,
 )
 
-NEAREST, BILINEAR, BICUBIC = 0, 2, 3
 _TRANSPOSES: dict[int, Any] = {
     0: lambda x: x[:, ::-1],
     1: lambda x: x[::-1],
@@ -144,4 +145,5 @@ _METHODS: dict[str, Any] = {
     "copy": lambda image: lambda pixels: pixels,
 }
 SUMMARIES = {"open": _open, "fromarray": from_array}
+STAND_INS = {"Image.resize": resize_one}
 KEEPERS = {"Image": _keeper}

@@ -73,8 +73,8 @@ def grey(picture: Any) -> Array:
     if picture.shape[2] == 1:
         return picture  # type: ignore[no-any-return]
     weights = np.array([19595, 38470, 7471], np.uint32)
-    total = sum(picture[..., channel] * weights[channel : channel + 1] for channel in range(3))
-    return ((total + 0x8000) >> 16).astype(np.uint8)[..., None]  # type: ignore[attr-defined,no-any-return]
+    total: Any = sum(picture[..., channel] * weights[channel : channel + 1] for channel in range(3))
+    return ((total + 0x8000) >> 16).astype(np.uint8)[..., None]  # type: ignore[no-any-return]
 
 
 def coloured(picture: Any) -> Array:

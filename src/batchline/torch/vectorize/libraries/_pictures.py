@@ -174,7 +174,7 @@ def picture_of(program: Program, value: Value, axes: str | None = None) -> Pictu
     channels = as_hwc(example, axes).shape[2]
     if channels not in (1, 3):
         raise Declined(f"a picture has {channels} channels")
-    ramp = _from_hwc(np.arange(256, dtype=np.uint8).repeat(channels).reshape(1, 256, -1), axes)
+    ramp: Any = _from_hwc(np.arange(256, dtype=np.uint8).repeat(channels).reshape(1, 256, -1), axes)
     ramp = torch.from_numpy(ramp) if type_of(value) is torch.Tensor else ramp
     if isinstance(value, ObjectRows):
 

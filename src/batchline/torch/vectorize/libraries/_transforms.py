@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from batchline.pixels import BICUBIC, BILINEAR, NEAREST
 from batchline.torch.vectorize.libraries import _geometry as geometry
 from batchline.torch.vectorize.libraries._draws import Draws, as_float32
 from batchline.torch.vectorize.libraries._pictures import Move
-from batchline.torch.vectorize.libraries.PIL import BICUBIC, BILINEAR, NEAREST, require_exact_resize
+from batchline.torch.vectorize.libraries.PIL import require_exact_resize
 from batchline.torch.vectorize.runtime import require
 from batchline.torch.vectorize.values import Declined
 
@@ -84,10 +85,11 @@ def center_crop(transform: Any) -> Made:
 
 
 def _margins(padding: Any) -> geometry.Margins:
-    sides = [padding] if type(padding) is int else [*padding]
+    sides: list[int] = [padding] if type(padding) is int else [*padding]
     if {*map(type, sides)} != {int} or min(sides) < 0 or len(sides) not in (1, 2, 4):
         raise Declined("padding is not one, two or four ints that are not negative")
-    return (*sides * (4 // len(sides)),)  # type: ignore[return-value]
+    left, top, right, bottom = sides * (4 // len(sides))
+    return left, top, right, bottom
 
 
 def _fill(transform: Any) -> tuple[int, ...]:

@@ -26,6 +26,7 @@ from batchline.torch.vectorize.libraries._pictures import (
     take_turn,
     tried,
 )
+from batchline.torch.vectorize.libraries._resizing import resizing_quickly
 from batchline.torch.vectorize.program import Program
 from batchline.torch.vectorize.values import Call, Declined, Fixed, Value, example_of, type_of
 
@@ -144,7 +145,7 @@ def _probe(move: Move, transform: Any, picture: Picture) -> None:
     real, generators = _as_it_is(transform, bool(picture.axes)), global_generators()
     for seed, size in enumerate(sizes):
         pixels = np.random.default_rng(seed).integers(0, 256, (*size, channels), np.uint8)
-        outcomes = []
+        outcomes: list[Any] = []
         for way in (real, move):
             with preserved_globals():
                 torch.default_generator.manual_seed(seed * 3)  # so that one flips, and one does not
@@ -208,5 +209,6 @@ SUMMARIES = {
     "default_loader": _load,
     "pil_loader": _load,
 }
+STAND_INS = {f"{name}.__call__": resizing_quickly for name in ("Resize", "RandomResizedCrop")}
 PLAIN_VERSIONS = {"Compose.forward": _compose}
 TRANSPARENT = {"Compose.__call__", "Lambda.__call__"}

@@ -89,6 +89,11 @@ class Flattener:
 
     def call_as_written(self, callee: str, listed: str, place: Place) -> str:
         op = Op((self.trace.variable(),), f"{callee}({listed})", place)
+        owner, _, method = callee.partition(".")
+        kind = type_of(self.lookahead.value(owner)) if self.lookahead.knows(owner) else object
+        if stand_in := libraries.stand_in_for_method(kind, method or "__call__"):
+            quick = f"{self.trace.hold(stand_in)}({owner}, {listed})"
+            op.stand_in, self.is_promising = StandIn(method or kind.__name__, quick), True
         if self.lookahead.is_fixed(callee):
             target = example_of(self.lookahead.value(callee))
             if stand_in := libraries.stand_in_for(target):

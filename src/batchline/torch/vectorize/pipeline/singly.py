@@ -32,7 +32,7 @@ def for_one(op: Op, guesses: Lookahead, example: Variables) -> tuple[Shortcut, P
         elif type(example[name]) is str:
             values[name] = objects(program, example[name], f"given[{len(texts)}]")
             texts.append(name)
-    if not (Lookahead(trace, program, values).attempt(op) and texts):
+    if not (texts and Lookahead(trace, program, values).attempt(op)):
         raise Declined("it is no summary of a call on texts")
     if isinstance(value := values[op.left], Record):  # whose items are all that we can make
         if not _is_taken_apart(op.left, value.fields, trace):

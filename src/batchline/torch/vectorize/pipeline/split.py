@@ -64,7 +64,7 @@ class Split:
         }
         self._shortcuts, self.programs = dict(ahead.reads), []
         for op in trace.ops:
-            if op.has_summary and op not in self._deferred:
+            if op.has_summary and not op.stand_in and op not in self._deferred:
                 with suppress(Declined):
                     self._shortcuts[op], program = for_one(op, guesses, example)
                     self.programs.append(program)

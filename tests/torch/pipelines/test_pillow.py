@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageFile
 
 from batchline.torch.vectorize.libraries._decoding import decode
+from batchline.torch.vectorize.libraries._geometry import whole
 from tests.torch.pipelines.checks import as_torch, assert_batched
 from tests.torch.vectorize.checks import dataset
 
@@ -100,14 +101,17 @@ def test_jpegs_decode_as_in_pillow(tmp_path_factory, height, width, stored, want
     path = tmp_path_factory.getbasetemp() / "generated.jpg"
     Image.fromarray(NOISE[0, :height, :width]).convert(stored).save(path, **options)
     expected = Image.open(io.BytesIO(path.read_bytes())).convert(wanted)
-    assert decode(path, wanted, True).tobytes() == expected.tobytes()
+    assert whole(decode(path, wanted, True)).tobytes() == expected.tobytes()
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_real_files_decode_as_in_pillow(shared):
     for folder, pattern in [("pngsuite", "**/*.png"), ("exif_orientation", "*_[16].jpg")]:
         for path in shared(f"data/{folder}").glob(pattern):
-            assert decode(path, "RGB", True).tobytes() == Image.open(path).convert("RGB").tobytes()
+            assert (
+                whole(decode(path, "RGB", True)).tobytes()
+                == Image.open(path).convert("RGB").tobytes()
+            )
 
 
 @pytest.mark.parametrize(

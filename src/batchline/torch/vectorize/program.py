@@ -89,6 +89,7 @@ class Program:
         uneven: Whether they have been seen to, so that no step may count on one length.
         closed: Whether opaque steps run between the real code's reading and the program's. It
             then must not look into stores, which they may edit.
+        may_draw: Whether whoever runs it can undo random draws, if it is not closed.
         in_sample: Whether the code at hand is in a loop over the samples.
         stores: Arrays and tensors that outlive the batch, and that an example may be a view of.
         turns: What one step does for each sample in turn, as random numbers must be drawn.
@@ -97,6 +98,7 @@ class Program:
 
     def __init__(self, *, ragged: bool = False, uneven: bool = False, closed: bool = False) -> None:
         self.ragged, self.uneven, self.closed = ragged, uneven, closed
+        self.may_draw = True
         self.traps = self.unwrapping = self.in_sample = False
         self.stacked: list[ObjectRows] = []
         self.stores: list[Any] = []
@@ -141,6 +143,10 @@ class Program:
     def whole(self, template: str, *parts: Any) -> Whole:
         """A step that makes an object for the caller, and so is not shared with a like one."""
         return Whole(self.step(f"{template}  # {len(self._steps)}", *parts))
+
+    def require_draws(self) -> None:
+        if self.closed or not self.may_draw:
+            raise Declined("it draws random numbers")
 
     def note(self, text: str, **qualities: bool) -> None:
         self.notes.append(Note(text, **qualities))

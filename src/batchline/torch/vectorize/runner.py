@@ -122,13 +122,11 @@ class Vectorized(Source):
     def _analyse(self) -> Analysed:
         self._analyses += 1
         program = Program()
+        program.may_draw = False
         try:
             outside.guard_modes(program)
             getitem = outside.method(program, self._dataset, "__getitem__")
-            sample = Analysis(program).call(getitem, INDEX)
-            if any(note.draws for note in program.notes):
-                raise Declined("it draws random numbers")
-            run = program.finish(Collation(program).of(sample))
+            run = program.finish(Collation(program).of(Analysis(program).call(getitem, INDEX)))
         except Exception as error:
             return Analysed(explained(error, self._dataset), program.checker())
         return Analysed(run, program.checker(), program.notes)

@@ -10,33 +10,38 @@ import simplejpeg
 from PIL import Image
 
 from batchline.kernels import Array
+from batchline.torch.vectorize.libraries._geometry import Later, later
 from batchline.torch.vectorize.runtime import require
 
 _SAMPLINGS = [[(1, 1)], *([first, (1, 1), (1, 1)] for first in [(1, 1), (2, 1), (2, 2)])]
 
 
-def decode(path: Any, mode: str, converts: bool) -> Array:
-    """`Image.open(path)`, of shape (height, width, channels). It has `mode`, or is converted."""
+def decode(path: Any, mode: str, converts: bool) -> Later:
+    """`Image.open(path)`, which has `mode` or is converted to it. Only the header is read now."""
     with open(path, "rb", buffering=0) as file:
         data = file.read()
     image = Image.open(io.BytesIO(data))
     require(converts or image.mode == mode, "the images differ in mode")
-    pixels = quickly(image, data, mode)
-    return (
-        pixels_of(image if image.mode == mode else image.convert(mode))
-        if pixels is None
-        else pixels
-    )
+    shape, found = (image.height, image.width, Image.getmodebands(mode)), list[Array]()
+
+    def pixels() -> Array:
+        if not found:
+            if (made := _quickly(image, data, mode)) is None:
+                made = pixels_of(image if image.mode == mode else image.convert(mode))
+            found.append(made)
+            require(found[0].shape == shape, "an image changes its size as it is read")
+        return found[0]
+
+    return later(shape, pixels)
 
 
-def quickly(image: Any, data: bytes, mode: str) -> Array | None:
+def _quickly(image: Any, data: bytes, mode: str) -> Array | None:
     """For an image that has been opened from `data`. None if it is for Pillow to decode."""
     if image.format != "JPEG" or mode not in (image.mode, "RGB") or image.mode not in ("L", "RGB"):
         return None
     if [layer[1:3] for layer in image.layer] in _SAMPLINGS and _decoders_agree():
         with suppress(ValueError):  # any damage
-            pixels = _decode_jpeg(data, mode)
-            return pixels if pixels.shape[:2] == image.size[::-1] else None
+            return _decode_jpeg(data, mode)
     return None
 
 

@@ -1,5 +1,6 @@
 """Cutting, padding and resizing one picture, as a view where that is possible."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,39 +14,59 @@ Margins = tuple[int, int, int, int]
 """Left, top, right and bottom."""
 
 
-class Resized(NamedTuple):
-    """A picture of which only the part that is cut out will be computed."""
+Window = tuple[int, int, int, int]
+"""Top, left, height and width."""
 
-    source: Array
+
+class Later(NamedTuple):
+    """A picture of which only the size is known yet, which is all that drawing numbers needs.
+
+    Attributes:
+        compute: Gives a part of it. A resize works out no more than that.
+    """
+
     shape: tuple[int, int, int]
-    resample: int
+    compute: Callable[[Window], Array]
+
+
+def whole(picture: Any) -> Array:
+    return picture.compute((0, 0, *picture.shape[:2])) if type(picture) is Later else picture  # type: ignore[no-any-return]
+
+
+def later(shape: tuple[int, int, int], make: Callable[[], Array]) -> Later:
+    return Later(shape, lambda window: cut(make(), *window))
 
 
 def resized(picture: Any, height: int, width: int, resample: int) -> Any:
     require(height > 0 and width > 0, "a picture is resized to nothing")
     if picture.shape[:2] == (height, width):
         return picture
-    return Resized(whole(picture), (height, width, picture.shape[2]), resample)
+    return Later(
+        (height, width, picture.shape[2]),
+        lambda window: kernels.resize(whole(picture), (height, width), resample, window),
+    )
 
 
-def whole(picture: Any) -> Array:
-    if type(picture) is Resized:
-        return kernels.resize(picture.source, picture.shape[:2], picture.resample)
-    return picture  # type: ignore[no-any-return]
+def flipped(picture: Any, axes: tuple[slice, ...]) -> Any:
+    if type(picture) is Later:
+        return later(picture.shape, lambda: whole(picture)[axes])
+    return picture[axes]
 
 
-def cut(picture: Any, top: int, left: int, height: int, width: int) -> Array:
+def cut(picture: Any, top: int, left: int, height: int, width: int) -> Any:
     """What lies outside the picture is black."""
-    rows, columns, _ = picture.shape
+    rows, columns, channels = picture.shape
     below, beside = top + height - rows, left + width - columns
     require(height > 0 and width > 0, "nothing is cut out")
     if top < 0 or left < 0 or below > 0 or beside > 0:
         margins = max(-left, 0), max(-top, 0), max(beside, 0), max(below, 0)
         picture, top, left = padded(picture, margins, (0,), "constant"), max(top, 0), max(left, 0)
-    if type(picture) is Resized:
-        window = top, left, height, width
-        return kernels.resize(picture.source, picture.shape[:2], picture.resample, window)
-    return picture[top : top + height, left : left + width]  # type: ignore[no-any-return]
+    if type(picture) is Later:
+        return Later(
+            (height, width, channels),
+            lambda part: picture.compute((top + part[0], left + part[1], *part[2:])),
+        )
+    return picture[top : top + height, left : left + width]
 
 
 def padded(picture: Any, margins: Margins, fill: tuple[int, ...], mode: str) -> Array:

@@ -260,7 +260,7 @@ def take_turn(program: Program, source: Turn | Code, move: Move, draws: int | No
     if program.in_sample:
         raise Declined("a picture is worked on in the collate_fn")
     if draws != 0:
-        outside.require_open(program)
+        program.require_draws()
     if any(isinstance(entry, _Turns) for entry in program.turns):
         raise Declined("a picture is worked on after another has been finished")
     if isinstance(source, Turn) and source.move is None:
@@ -308,11 +308,13 @@ class _Turns:
             slots = [*inputs]
             for move, source in moves:
                 slots.append(move(slots[source], draws))  # type: ignore[misc]
-            return [whole(slots[slot]) for slot in wanted]
+            return [slots[slot] for slot in wanted]
 
         samples = zip(*columns, strict=True)
         done = slow.read(lambda _: one(next(samples))) if is_seeded else [*map(one, samples)]
         draws.settle()
+        for number, pictures in enumerate(done):  # which lets each file's pixels go at once
+            done[number] = [*map(whole, pictures)]
         return [*map(list, zip(*done, strict=True))]
 
 

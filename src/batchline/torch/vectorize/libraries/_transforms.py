@@ -34,7 +34,7 @@ def outline(rows: int, columns: int, channels: int) -> torch.Tensor:
 def flip(transform: Any) -> Made:
     chance = as_float32(transform.p)
     axes = (slice(None),) * ("Horizontal" in type(transform).__name__) + (slice(None, None, -1),)
-    return lambda x, draws: geometry.whole(x)[axes] if draws.unit() < chance else x, 1
+    return lambda x, draws: geometry.flipped(x, axes) if draws.unit() < chance else x, 1
 
 
 def _pair(size: Any) -> tuple[int, int]:
@@ -139,9 +139,7 @@ def random_resized_crop(transform: Any) -> Made:
             window = transform.make_params([like]).values()
         else:
             window = transform.get_params(like, transform.scale, transform.ratio)
-        return geometry.resized(
-            geometry.cut(geometry.whole(picture), *window), height, width, resample
-        )
+        return geometry.resized(geometry.cut(picture, *window), height, width, resample)
 
     return move, None
 

@@ -59,6 +59,8 @@ _MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 def _transform(program: Program, call: Call) -> Value:
     if len(call.args) != 2 or call.options or not isinstance(call.args[0], Fixed):
         raise Declined("a transform is given more than one picture")
+    if type_of(call.args[0]).__name__.startswith("Random"):
+        program.require_draws()
     transform, given = _settled(program, call.args[0].example), call.args[1]
     name, is_tensor = type(transform).__name__, issubclass(type_of(given), torch.Tensor)
     picture = picture_of(program, given, "CHW" if is_tensor and given.example.ndim > 2 else None)

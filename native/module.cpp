@@ -2,7 +2,6 @@
 #define BATCHLINE_IMPORTS_NUMPY
 #include "fingerprint.h"
 #include "gather.h"
-#include "images.h"
 #include "packing.h"
 #include "permutation.h"
 #include "planes.h"
@@ -82,6 +81,5 @@ NB_MODULE(_native, module) {
   module.def("randperm", &randperm);
   module.def("resize_pixels", &resize_pixels, "pixels"_a, "box"_a, "size"_a, "window"_a,
              "resample"_a, "vertical_first"_a, "portable"_a = false);
-  module.def("write_image", &write_image);
   module.def("write_planes", &write_planes, "pictures"_a, "table"_a, "out"_a.none());
 }

@@ -154,19 +154,3 @@ def write_planes(
     out: NDArray[Any] | None,
 ) -> NDArray[Any]:
     """`out[n, c, y, x] = table[c, pictures[n][y, x, c]]`, as `pixels.write` describes."""
-
-def write_image(
-    pixels: NDArray[np.uint8],
-    out: NDArray[Any],
-    mean: NDArray[np.float32],
-    std: NDArray[np.float32],
-    flip: bool,
-    down: int,
-    right: int,
-    /,
-) -> None:
-    """Write (height, width, channels) pixels into (channels, height, width) `out`, in one pass.
-
-    They are mirrored if `flip`, then moved `down` and `right` over black. A float32 `out` gets
-    `(value / 255 - mean) / std`, and a uint8 one the values themselves.
-    """

@@ -18,7 +18,6 @@ from batchline._native import (
     permute,
     randperm,
     resize_pixels,
-    write_image,
     write_planes,
 )
 
@@ -39,7 +38,6 @@ __all__ = [
     "randperm",
     "resize_pixels",
     "usable_cores",
-    "write_image",
     "write_planes",
 ]
 

@@ -50,11 +50,22 @@ def resize(
         raise ValueError(
             f"pixels must have the shape (height, width, channels), not {pixels.shape}"
         )
-    height, width, _ = pixels.shape
-    turned = _vertical_first(height, width, *size)
-    return resize_pixels(
-        pixels, (0, 0, height, width), size, window or (0, 0, *size), resample, turned
-    )
+    return resize_box(pixels, (0, 0, *pixels.shape[:2]), size, resample, window or (0, 0, *size))
+
+
+def resize_box(
+    pixels: Array,
+    box: tuple[float, float, float, float],
+    size: tuple[int, int],
+    resample: int,
+    window: tuple[int, int, int, int],
+) -> Array:
+    """As `resize`, for the (top, left, height, width) `box` of a picture, in fractions of pixels.
+
+    The filter reaches over the box's edges, so this differs from resizing a crop. It has Pillow's
+    very bytes only if the box is the whole picture.
+    """
+    return resize_pixels(pixels, box, size, window, resample, _vertical_first(*box[2:], *size))
 
 
 @cache
@@ -91,7 +102,7 @@ def write(pictures: Sequence[Array] | Array, table: Array, out: Array | None = N
     return write_planes(pictures, table, out)
 
 
-def _vertical_first(height: int, width: int, new_height: int, new_width: int) -> bool:
+def _vertical_first(height: float, width: float, new_height: int, new_width: int) -> bool:
     """The order of Pillow's two passes. It shows, since pixels are rounded between them."""
     version = _pillow_version()
     if version >= (13, 0):

@@ -169,7 +169,11 @@ def test_a_bad_option_is_named(options):
         ("photos/", "from_folder"),
         (iter(["a.png"]), "sorted"),
         ({"a.png"}, "sorted"),
-        (np.zeros((2, 8, 8), np.uint8), "paths or encoded bytes"),
+        (np.zeros(2, np.uint8), "paths or encoded bytes"),
+        (np.zeros((2, 8, 8), np.float32), "astype"),
+        (np.zeros((2, 3, 8, 8), np.uint8), "channels last"),
+        (np.zeros((2, 192), np.uint8), "Reshape"),
+        ([photo()], "Pillow images.*np.asarray"),
         (Table({"bytes": [PNG], "path": ["a.png"]}), "one of its fields"),
     ],
 )

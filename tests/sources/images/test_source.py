@@ -141,7 +141,7 @@ def test_decoders_are_imported_on_first_use_and_work_while_python_exits(paths):
         import atexit, sys
         import batchline as bl
         images = bl.Images(sys.argv[1:], 8, threads=2)
-        assert not {"PIL", "simplejpeg", "cykooz_resizer"} & set(sys.modules)
+        assert not {"PIL", "simplejpeg"} & set(sys.modules)
         images[0]
         atexit.register(lambda: print(images.take([0, 1]).shape))
     """

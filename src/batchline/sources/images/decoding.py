@@ -29,6 +29,10 @@ _TURNS = {
 }
 # libjpeg only warns of these, and makes up the pixels that it could not read.
 _LOST_PIXELS = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
+_MOST_PIXELS = 80_000_000
+_PILLOWS_MOST_PIXELS = 2**30 // 12  # MAX_IMAGE_PIXELS, until the user sets it
+_TIFF_BITS, _TIFF_PHOTOMETRIC, _TIFF_SAMPLE_FORMAT = 258, 262, 339
+_WHITE_IS_ZERO, _SIGNED = 0, 2
 
 
 class Pixels(NamedTuple):
@@ -72,19 +76,29 @@ class Decoder:
     mode: str
     exif: bool
     background: tuple[int, ...] | None
-    max_pixels: int
+    max_pixels: int | None
 
     def open(self, data: bytes) -> Jpeg | Pixels:
         """Check an image's header. A JPEG is left for `decode`; anything else is decoded now."""
-        if jpeg := _plain_jpeg(data):
+        if (jpeg := _plain_jpeg(data)) and not _over_users_limit(*jpeg.size):
             self._check_size(*jpeg.size)
             return jpeg
-        image = self._header(data)
+        image = self.header(data)
         if image.format in ("JPEG", "MPO"):
-            return Jpeg(data, image.size[::-1], self._orientation(image), image.mode == "CMYK")
+            return Jpeg(data, image.size[::-1], self.orientation(image), image.mode == "CMYK")
         _scale_transparent_colour(image)
         image.load()
-        return Pixels(_array(_turned(self._converted(image), self._orientation(image))))
+        return Pixels(_array(turned(self._converted(image), self.orientation(image))))
+
+    def adopt(self, array: Array) -> Pixels:
+        """Pixels that need no decoding, in this mode."""
+        from PIL import Image
+
+        channels = array.shape[2]
+        if channels == CHANNELS[self.mode] and (channels < 4 or self.background is None):
+            return Pixels(array)
+        image = Image.fromarray(array[..., 0] if channels == 1 else array)
+        return Pixels(_array(self._converted(image)))
 
     def decode(self, jpeg: Jpeg, reduction: int) -> Pixels:
         """A JPEG at 1, 1/2, 1/4 or 1/8 of its size."""
@@ -92,7 +106,7 @@ class Decoder:
 
         array = self._decode_quickly(jpeg, reduction)
         if array is None:
-            array, reduction = _array(self._converted(self._header(jpeg.data))), 1
+            array, reduction = _array(self._converted(self.header(jpeg.data))), 1
         if jpeg.orientation == 1:
             return Pixels(array, reduction)
         image = Image.fromarray(array[..., 0] if self.mode == "L" else array)
@@ -102,12 +116,12 @@ class Decoder:
             empty_y if jpeg.orientation in (3, 4, 7, 8) else 0.0,
             empty_x if jpeg.orientation in (2, 3, 6, 7) else 0.0,
         )
-        return Pixels(_array(_turned(image, jpeg.orientation)), reduction, origin)
+        return Pixels(_array(turned(image, jpeg.orientation)), reduction, origin)
 
     def _decode_quickly(self, jpeg: Jpeg, reduction: int) -> Array | None:
         """The stored pixels, or None for an irregular JPEG, which Pillow may still read."""
         import simplejpeg
-        from PIL import Image
+        from PIL import Image, ImageFile
 
         height, width = (-(-side // reduction) for side in jpeg.stored_size)
         least = {"min_height": height, "min_width": width} if reduction > 1 else {}
@@ -115,8 +129,12 @@ class Decoder:
         try:
             array: Array = simplejpeg.decode_jpeg(jpeg.data, colours, **least)
         except ValueError as error:
-            if any(sign in str(error).lower() for sign in _LOST_PIXELS):
-                raise OSError(f"the JPEG is truncated or damaged ({error})") from None
+            lost = any(sign in str(error).lower() for sign in _LOST_PIXELS)
+            if lost and not ImageFile.LOAD_TRUNCATED_IMAGES:
+                raise OSError(
+                    f"the JPEG is truncated or damaged ({error}). To load what is left of such "
+                    "files, set PIL.ImageFile.LOAD_TRUNCATED_IMAGES = True"
+                ) from None
             return None
         if array.shape[:2] != (height, width):
             return None
@@ -124,7 +142,8 @@ class Decoder:
             return _array(self._converted(Image.frombytes("CMYK", (width, height), (~array).data)))
         return array
 
-    def _header(self, data: bytes) -> "Image":
+    def header(self, data: bytes) -> "Image":
+        """An opened image that may be decoded, but is not yet."""
         from PIL import Image, UnidentifiedImageError
 
         if not data:
@@ -137,7 +156,7 @@ class Decoder:
             ) from None
         except Image.DecompressionBombError as error:
             raise ValueError(
-                f"{error} If you trust it, raise both max_pixels and PIL.Image.MAX_IMAGE_PIXELS"
+                f"{error} If you trust it, raise PIL.Image.MAX_IMAGE_PIXELS, and any max_pixels"
             ) from None
         self._check_size(image.height, image.width)
         if image.format == "EPS":
@@ -145,13 +164,19 @@ class Decoder:
         return image
 
     def _check_size(self, height: int, width: int) -> None:
-        if height * width > self.max_pixels:
+        from PIL import Image
+
+        limit = self.max_pixels
+        if limit is None and Image.MAX_IMAGE_PIXELS == _PILLOWS_MOST_PIXELS:
+            limit = _MOST_PIXELS
+        if limit is not None and height * width > limit:
             raise ValueError(
-                f"it has {height:,} × {width:,} pixels, more than max_pixels={self.max_pixels:,}. "
+                f"it has {height:,} × {width:,} pixels, more than max_pixels={limit:,}. "
                 "If you trust it, raise max_pixels"
             )
 
-    def _orientation(self, image: "Image") -> int:
+    def orientation(self, image: "Image") -> int:
+        """The EXIF orientation that is to be applied."""
         try:
             orientation = image.getexif().get(_ORIENTATION_TAG) if self.exif else 1
         except Exception:  # viewers, too, show a picture whose metadata is broken as it is stored
@@ -167,6 +192,14 @@ class Decoder:
             if self.background is not None:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, self.background), image)
         return image if image.mode == self.mode else image.convert(self.mode)
+
+
+def _over_users_limit(height: int, width: int) -> bool:
+    """Whether the user has set Pillow's limit below this size. It is then for Pillow to object."""
+    from PIL import Image
+
+    limit = Image.MAX_IMAGE_PIXELS
+    return limit is not None and limit != _PILLOWS_MOST_PIXELS and height * width > limit
 
 
 def _plain_jpeg(data: bytes) -> Jpeg | None:
@@ -185,12 +218,20 @@ def _plain_jpeg(data: bytes) -> Jpeg | None:
     return Jpeg(data, (height, width), 1, colours in ("CMYK", "YCCK"))
 
 
+def raw_layout(image: "Image") -> str:
+    """Pillow's name for the way that a PNG or a TIFF stores pixels. Loading forgets it."""
+    if image.format not in ("PNG", "TIFF"):
+        return ""
+    arguments = image.tile[0].args  # type: ignore[attr-defined]
+    return str(arguments if isinstance(arguments, str) else arguments[0])
+
+
 def _scale_transparent_colour(image: "Image") -> None:
     """Pillow widens a PNG's 2-bit and 4-bit greys and narrows its 16-bit colours, but not this."""
     key = image.info.get("transparency")
     if image.format != "PNG" or key is None:
         return
-    layout = image.tile[0].args  # type: ignore[attr-defined]
+    layout = raw_layout(image)
     if layout == "RGB;16B":
         image.info["transparency"] = tuple(value >> 8 for value in key)
     elif layout in ("L;2", "L;4") and key < 16:
@@ -201,21 +242,26 @@ def _eight_bit(image: "Image") -> "Image":
     """Deep greys scaled to 8 bits, where Pillow's `convert` would clip them."""
     from PIL import Image
 
-    if not (image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")):
-        if image.mode in ("I", "F"):
-            raise ValueError(
-                "its pixels are signed, 32-bit or floating-point numbers, which have no fixed "
-                "white. Save it with 8 or 16 unsigned bits, or read it in a dataset of your own"
-            )
+    tags = getattr(image, "tag_v2", {})
+    is_deep = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+    is_signed = _SIGNED in tags.get(_TIFF_SAMPLE_FORMAT, ()) or (is_deep and image.format == "FITS")
+    if is_signed or (image.mode in ("I", "F") and not is_deep):
+        raise ValueError(
+            "its pixels are signed, 32-bit or floating-point numbers, which have no fixed "
+            "white. Save it with 8 or 16 unsigned bits, or read it in a dataset of your own"
+        )
+    if not is_deep:
         return image
-    deep = np.asarray(image)
-    grey = Image.fromarray(np.rint(deep / np.float32(257)).astype(np.uint8))
+    # Pillow stretches the deep greys of other formats to 16 bits, but leaves a TIFF's as stored.
+    deep, white = np.asarray(image), 2 ** tags.get(_TIFF_BITS, (16,))[0] - 1
+    levels = np.rint(deep * (255 / white)).astype(np.uint8)
+    grey = Image.fromarray(~levels if tags.get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO else levels)
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(deep != image.info["transparency"]))
     return grey
 
 
-def _turned(image: "Image", orientation: int) -> "Image":
+def turned(image: "Image", orientation: int) -> "Image":
     from PIL.Image import Transpose
 
     return image if orientation == 1 else image.transpose(Transpose[_TURNS[orientation]])

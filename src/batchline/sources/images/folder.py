@@ -1,11 +1,15 @@
 """Listing a folder that has one subfolder of images for each class."""
 
+import copy
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
+import numpy as np
+
 from batchline.errors import warn
+from batchline.sources.base import Source
 from batchline.sources.table import Table
 
 _SUFFIXES = re.compile(
@@ -21,10 +25,12 @@ class LabelledImages(Table):
     """A table with the columns "image" and "label".
 
     Attributes:
-        classes: The name of each label.
+        classes: The name of each label. Like `paths`, it stays with the views that `select` and
+            `split` give, and with the tables that `with_columns` and `drop` give.
     """
 
     _work = Table._work
+    _paths: Source | None = None  # of the stored rows; None while the images are the folder's
 
     def __init__(self, images: Any, labels: Any, classes: list[str]) -> None:
         super().__init__({"image": images, "label": labels})
@@ -34,6 +40,29 @@ class LabelledImages(Table):
     def class_to_idx(self) -> dict[str, int]:
         """The label of each name."""
         return {name: label for label, name in enumerate(self.classes)}
+
+    @property
+    def paths(self) -> list[str]:
+        """The file of each row."""
+        return list(self._path_column().take(np.arange(len(self))))
+
+    def with_columns(self, columns: Mapping[Any, Any]) -> "LabelledImages":
+        return self._with(super().with_columns(columns))
+
+    def drop(self, *names: Any) -> "LabelledImages":
+        return self._with(super().drop(*names))
+
+    def _with(self, table: Table) -> "LabelledImages":
+        """Other columns for the same rows."""
+        other = copy.copy(self)
+        vars(other).update(vars(table), _paths=self._path_column())
+        return other
+
+    def _path_column(self) -> Source:
+        paths = self._paths
+        if paths is None:
+            paths = self._columns["image"].items  # type: ignore[attr-defined]
+        return paths if self._rows is None else paths.select(self._rows)
 
 
 def list_folder(root: str, classes: Sequence[str] | None) -> tuple[list[str], list[int], list[str]]:

@@ -1,4 +1,4 @@
-"""Choosing rectangles: the part of an image to keep, and the part to erase.
+"""Choosing rectangles: the part of an image to keep, where it lands, and the part to erase.
 
 The random ones draw nothing but `generator.random`, whose stream NumPy does not change.
 """
@@ -7,6 +7,8 @@ import math
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+
+from batchline.kernels import Array
 
 Size: TypeAlias = tuple[int, int]
 Range: TypeAlias = tuple[float, float]
@@ -17,24 +19,38 @@ _ATTEMPTS = 10
 class Box(NamedTuple):
     """A rectangle, in pixels."""
 
-    top: float
-    left: float
-    height: float
-    width: float
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def of(self, array: Array) -> Array:
+        """This part of an array whose first axes are height and width."""
+        return array[self.top : self.top + self.height, self.left : self.left + self.width]
 
 
-def center_box(image: Size, size: Size, fraction: float) -> Box:
-    """The middle of an image, in the shape of `size`.
+class Cut(NamedTuple):
+    """An image's `box` is resized to `scaled`, and `window` is the part of that to keep."""
 
-    It is what scaling the image to cover `size / fraction`, and then cutting `size` out, would
-    keep. Both steps round to whole pixels as torchvision's do, so that the two agree.
+    box: Box
+    scaled: Size
+    window: Box
+
+
+def stretching(box: Box, size: Size) -> Cut:
+    return Cut(box, size, Box(0, 0, *size))
+
+
+def center_cut(image: Size, size: Size, fraction: float) -> Cut:
+    """Scales an image to cover `size / fraction`, and keeps the middle.
+
+    Both steps round to whole pixels as torchvision's do, so that the two agree.
     """
     (height, width), (least_height, least_width) = image, (round(side / fraction) for side in size)
     scaled_height = max(least_height, least_width * height // width)
     scaled_width = max(least_width, least_height * width // height)
-    step_y, step_x = height / scaled_height, width / scaled_width
     top, left = round((scaled_height - size[0]) / 2), round((scaled_width - size[1]) / 2)
-    return Box(top * step_y, left * step_x, size[0] * step_y, size[1] * step_x)
+    return Cut(Box(0, 0, *image), (scaled_height, scaled_width), Box(top, left, *size))
 
 
 def random_box(generator: "np.random.Generator", image: Size, scale: Range, ratio: Range) -> Box:
@@ -63,3 +79,15 @@ def random_rectangle(
             top = int(for_top * (image[0] - height + 1))
             return top, int(for_left * (image[1] - width + 1)), height, width
     return None
+
+
+def placed(array: Array, flip: bool, down: int, right: int, fill: int) -> Array:
+    """An image or a mask, mirrored if `flip`, and then moved over a ground of `fill`."""
+    if down or right:
+        # Mirroring comes last, as a view, since copying pixels backwards is slow.
+        (height, width), right = array.shape[:2], -right if flip else right
+        rows, columns = max(height - abs(down), 0), max(width - abs(right), 0)
+        kept = Box(max(-down, 0), max(-right, 0), rows, columns).of(array)
+        array = np.full(array.shape, fill, array.dtype)
+        Box(max(down, 0), max(right, 0), rows, columns).of(array)[...] = kept
+    return array[:, ::-1] if flip else array

@@ -56,6 +56,17 @@ def colour(name: str, value: Any) -> tuple[int, ...]:
     return tuple(np.resize(numbers, 3).tolist())
 
 
+def mask_fill(value: Any, *, has_masks: bool, pads: bool) -> int:
+    if value is None and has_masks and pads:
+        raise ValueError(
+            "pad adds pixels that belong to no class, so with masks it needs mask_fill: pass the "
+            "id that your loss ignores, such as -100 or 255"
+        )
+    if value is not None and not has_masks:
+        raise ValueError("mask_fill needs masks")
+    return 0 if value is None else whole_number("mask_fill", value, minimum=-(2**63))
+
+
 def output_dtype(dtype: Any) -> np.dtype[Any]:
     """A NumPy or torch dtype, or the name of one."""
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")

@@ -1,6 +1,7 @@
 """Test pictures, and what Pillow makes of them."""
 
 import io
+import struct
 
 import numpy as np
 from PIL import Image
@@ -21,6 +22,15 @@ def encode(image, kind="PNG", orientation=None, **options):
     file = io.BytesIO()
     image.save(file, kind, **options)
     return file.getvalue()
+
+
+def tiff(width, height, bits, pixels, *, white_is_zero=False, signed=False):
+    """A grey TIFF with these packed bytes, of the kinds that Pillow does not write."""
+    tags = {256: width, 257: height, 258: bits, 259: 1, 262: 0 if white_is_zero else 1, 273: 8}
+    tags |= {278: height, 279: len(pixels), 339: 2 if signed else 1}
+    entries = b"".join(struct.pack("<HHIH2x", tag, 3, 1, value) for tag, value in tags.items())
+    start = struct.pack("<2sHI", b"II", 42, 8 + len(pixels))
+    return start + pixels + struct.pack("<H", len(tags)) + entries + bytes(4)
 
 
 def opened(data):

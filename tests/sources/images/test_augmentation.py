@@ -67,6 +67,22 @@ def test_random_crops_cover_the_ranges_of_scale_and_ratio():
     assert first.min(axis=0).max() <= 2 and (last.max(axis=0) >= (197, 247)).all()
 
 
+def test_a_seed_gives_the_crops_flips_and_holes_of_version_1():
+    y, x = np.mgrid[:200, :250].astype(np.uint8)
+    items = [encode(Image.fromarray(np.dstack([y, x, x * 0 + 255])))] * 6
+    images = bl.Images(items, 16, crop="random", flip=True, pad=3, erase=True, dtype="uint8")
+    batch = epoch(images, 6, seed=7)
+    assert batch[:, :2, [4, 11], [4, 11]].reshape(6, 4).tolist() == [
+        [89, 0, 148, 0],
+        [95, 178, 155, 75],
+        [91, 152, 112, 193],
+        [63, 0, 40, 0],
+        [82, 143, 66, 145],
+        [103, 167, 197, 142],
+    ]
+    assert (batch[:, 2] == 0).sum(axis=(1, 2)).tolist() == [98, 87, 73, 41, 31, 76]
+
+
 def test_a_crop_that_cannot_fit_falls_back_to_the_middle():
     image = photo(10, 200)
     batch = draws(image, 3, 10, crop="random", scale=(0.9, 1), ratio=(1, 1))

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageFile
 
 from batchline import Images, Table
 from batchline.numpy import DataLoader
-from tests.sources.images.pictures import difference, encode, load, opened, photo
+from tests.sources.images.pictures import difference, encode, load, opened, photo, tiff
 
 JPEG, PNG = encode(photo(), "JPEG", quality=95), encode(photo())
 PROGRESSIVE = encode(photo(), "JPEG", progressive=True)
@@ -38,6 +38,14 @@ def test_a_bad_file_raises_with_its_path(tmp_path, name):
         load(path, 8)
     with pytest.raises(OSError, match=f"row 1: .*{reason}"):
         Images([PNG, data], 8).take([0, 1])
+
+
+@pytest.mark.parametrize("name", [name for name in BAD if BAD[name][1] == "truncated"])
+def test_pillows_switch_for_truncated_files_is_followed(monkeypatch, name):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    data = BAD[name][0]
+    assert difference(load(data, (60, 80)), opened(data).convert("RGB")) == 0
+    assert load(data, 4).shape == (4, 4, 3)
 
 
 def test_missing_files_and_values(tmp_path):
@@ -110,9 +118,33 @@ def test_the_pixel_limit_is_an_option(data):
         load(data, 8, max_pixels=4799)
 
 
+@pytest.mark.parametrize("data", [JPEG, PNG], ids=["JPEG", "PNG"])
+def test_pillows_limit_is_followed_once_it_is_lowered(monkeypatch, data):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 4000)
+    with pytest.warns(Image.DecompressionBombWarning):
+        load(data, 8)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 2000)
+    with pytest.raises(ValueError, match=r"row 0.*MAX_IMAGE_PIXELS"):
+        load(data, 8)
+
+
+@pytest.mark.parametrize("limit", [None, 10**9])
+def test_pillows_limit_is_followed_once_it_is_lifted(monkeypatch, limit):
+    data = encode(Image.new("L", (9000, 9000), 77), "JPEG")
+    with pytest.raises(ValueError, match="max_pixels=80,000,000"):
+        load(data, 8)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", limit)
+    assert np.unique(load(data, 8)).tolist() == [77]
+    with pytest.raises(ValueError, match="max_pixels=80,000,000"):
+        load(data, 8, max_pixels=80_000_000)
+
+
 def test_files_without_plain_pixels_are_refused():
     with pytest.raises(ValueError, match="floating-point"):
         load(encode(Image.new("F", (4, 4), 0.5), "TIFF"), 4)
+    for bits in 8, 16:
+        with pytest.raises(ValueError, match="signed"):
+            load(tiff(2, 1, bits, bytes(4), signed=True), 4)
     with pytest.raises(ValueError, match="PostScript"):
         load(encode(photo(), "EPS"), 4)
 

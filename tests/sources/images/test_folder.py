@@ -89,3 +89,17 @@ def test_it_is_a_table_that_splits_pickles_and_outlives_a_change_of_folder(tmp_p
     (batch,) = DataLoader(train, batch_size=4, num_workers=1)
     assert sorted(batch["label"].tolist()) == [0, 0, 1, 1]
     assert (batch["image"][:, 0, 0, 0] // 4).tolist() == batch["label"].tolist()
+
+
+def test_classes_and_paths_stay_with_the_rows(tmp_path):
+    names = [f"{name}/{number}.png" for name in ("cat", "dog") for number in range(4)]
+    fill(tmp_path, names)
+    whole = Images.from_folder(tmp_path, 4, dtype="uint8")
+    part = whole.with_columns({"row": np.arange(8)}).split([0.75, 0.25])[0]
+    other = part.with_columns({"image": np.zeros(6)}).select([4, 1, 2]).drop("label")
+    for table in part, other, pickle.loads(pickle.dumps(other)):
+        assert table.class_to_idx == {"cat": 0, "dog": 1}
+        assert table.paths == [str(tmp_path / names[row]) for row in table["row"].tolist()]
+    assert part["image"].items.tolist() == part.paths
+    assert np.asarray(part["image"])[:, 0, 0, 0].tolist() == part["row"].tolist()
+    assert (whole.column_names, other.column_names) == (["image", "label"], ["image", "row"])

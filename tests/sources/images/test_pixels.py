@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from batchline import Images
-from tests.sources.images.pictures import bilinear, difference, encode, load, opened, photo
+from tests.sources.images.pictures import bilinear, difference, encode, load, opened, photo, tiff
 
 KINDS = [
     *[("JPEG", mode, {}) for mode in ("RGB", "L", "CMYK")],
@@ -49,6 +49,21 @@ def test_sixteen_bits_are_scaled_and_not_clipped(kind):
     grey = np.asarray(photo().convert("L"))
     data = encode(Image.fromarray(grey.astype(np.uint16) * 257), kind)
     assert difference(load(data, (60, 80)), grey) == 0
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        tiff(4, 1, 12, bytes.fromhex("000 333 CCC FFF".replace(" ", ""))),
+        tiff(4, 1, 16, bytes.fromhex("FFFF CCCC 3333 0000"), white_is_zero=True),
+        tiff(4, 1, 8, bytes.fromhex("FF CC 33 00"), white_is_zero=True),
+        tiff(4, 1, 4, bytes.fromhex("03 CF")),
+        b"P5 4 1 1000\n" + np.array([0, 200, 800, 1000], ">u2").tobytes(),
+    ],
+    ids=["12 bits", "16 bits, inverted", "8 bits, inverted", "4 bits", "PGM up to 1000"],
+)
+def test_greys_run_from_the_files_own_black_to_its_own_white(data):
+    assert load(data, (1, 4), mode="L").ravel().tolist() == [0, 51, 204, 255]
 
 
 def test_one_bit_images_are_antialiased():
@@ -121,7 +136,9 @@ sizes = st.tuples(st.integers(1, 90), st.integers(1, 90))
 @given(sizes, sizes)
 def test_any_size_stretches_as_in_pillow(stored, size):
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*stored, 3), np.uint8))
-    assert difference(load(encode(noise), size), bilinear(noise, size)) <= 1
+    assert difference(load(encode(noise), size), bilinear(noise, size)) == 0
+    noise.putalpha(noise.getchannel(0))
+    assert difference(load(encode(noise), size, mode="RGBA"), bilinear(noise, size)) == 0
 
 
 @given(sizes, st.integers(1, 40), st.integers(0, 10))
@@ -131,7 +148,7 @@ def test_the_centre_crop_is_resize_then_crop(stored, side, extra):
     top, left = round((height - side) / 2), round((width - side) / 2)
     expected = bilinear(image, (height, width)).crop((left, top, left + side, top + side))
     actual = load(encode(image), side, crop="center", center_fraction=side / short)
-    assert difference(actual, expected) <= 1
+    assert difference(actual, expected) == 0
 
 
 def test_the_centre_crop_keeps_the_shape_of_size():

@@ -26,6 +26,9 @@ class Arrays(Column):
     def take(self, indices: Indices) -> list[Any]:
         return [self._arrays[row] for row in checked_rows(indices, len(self)).tolist()]
 
+    def __getitem__(self, index: Any) -> Any:
+        return self._arrays[index]
+
     def _work(self) -> Work:
         return Work.GATHER
 
@@ -88,6 +91,8 @@ def read(item: str | bytes | None) -> bytes:
         raise OSError("its value is missing")
     if isinstance(item, bytes):
         return item
+    if not isinstance(item, str):
+        raise ValueError(f"it is {type(item).__name__}, among arrays. Make it an array too")
     with open(item, "rb", buffering=0) as file:
         return file.read()
 

@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #define AVX2 __attribute__((target("avx2")))
+#define AVX2_INLINE __attribute__((target("avx2"), always_inline)) inline
 
 namespace batchline {
 namespace {
@@ -30,32 +31,50 @@ std::vector<WeightPair> paired(const std::vector<int32_t>& values) {
   return pairs;
 }
 
-AVX2 inline __m256i load(const uint8_t* from) {
+AVX2_INLINE __m256i load(const uint8_t* from) {
   return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
 }
 
-AVX2 inline __m256i blend_block(Input in, int64_t taps, const WeightPair* pair) {
+// Eight weighted sums, as their high and low parts.
+struct Sums {
+  __m256i high, low;
+
+  AVX2_INLINE void add(__m256i words, __m256i high_weights, __m256i low_weights) {
+    high = _mm256_add_epi32(high, _mm256_madd_epi16(words, high_weights));
+    low = _mm256_add_epi32(low, _mm256_madd_epi16(words, low_weights));
+  }
+
+  AVX2_INLINE __m256i total() const {
+    return _mm256_srai_epi32(_mm256_add_epi32(_mm256_slli_epi32(high, kLowBits), low), kWeightBits);
+  }
+};
+
+// One output line. `Pairs` is half of `taps`, rounded up, or 0 if it is not known when compiling.
+template <int64_t Pairs>
+AVX2_INLINE void blend_line(Input in, int64_t taps, const WeightPair* __restrict weights,
+                            uint8_t* __restrict to, int64_t bytes) {
+  const int64_t pairs = Pairs ? Pairs : (taps + 1) / 2;
   const __m256i zero = _mm256_setzero_si256(), half = _mm256_set1_epi32(1 << (kWeightBits - 1));
-  __m256i highs[4] = {zero, zero, zero, zero}, lows[4] = {half, half, half, half};
-  for (int64_t tap = 0; tap < taps; tap += 2, ++pair) {
-    const __m256i first = load(in[tap]), second = load(in[tap + (tap + 1 < taps)]);
-    const __m256i front = _mm256_unpacklo_epi8(first, second);
-    const __m256i back = _mm256_unpackhi_epi8(first, second);
-    const __m256i words[4] = {_mm256_unpacklo_epi8(front, zero), _mm256_unpackhi_epi8(front, zero),
-                              _mm256_unpacklo_epi8(back, zero), _mm256_unpackhi_epi8(back, zero)};
-    const __m256i high = _mm256_set1_epi32(pair->high), low = _mm256_set1_epi32(pair->low);
-    for (int i = 0; i < 4; ++i) {
-      highs[i] = _mm256_add_epi32(highs[i], _mm256_madd_epi16(words[i], high));
-      lows[i] = _mm256_add_epi32(lows[i], _mm256_madd_epi16(words[i], low));
+  const uint8_t* last = in[taps - 1];  // if it has no partner, it is its own, with a weight of 0
+  for (int64_t x = 0; x < bytes; x += kBytes) {
+    const int64_t at = block_start(x, kBytes, bytes);
+    Sums a{zero, half}, b = a, c = a, d = a;
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      const __m256i first = load(in[2 * pair] + at);
+      const __m256i second = load((pair + 1 < pairs ? in[2 * pair + 1] : last) + at);
+      const __m256i high = _mm256_set1_epi32(weights[pair].high);
+      const __m256i low = _mm256_set1_epi32(weights[pair].low);
+      const __m256i front = _mm256_unpacklo_epi8(first, second);
+      a.add(_mm256_unpacklo_epi8(front, zero), high, low);
+      b.add(_mm256_unpackhi_epi8(front, zero), high, low);
+      const __m256i back = _mm256_unpackhi_epi8(first, second);
+      c.add(_mm256_unpacklo_epi8(back, zero), high, low);
+      d.add(_mm256_unpackhi_epi8(back, zero), high, low);
     }
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + at),
+                        _mm256_packus_epi16(_mm256_packs_epi32(a.total(), b.total()),
+                                            _mm256_packs_epi32(c.total(), d.total())));
   }
-  __m256i sums[4];
-  for (int i = 0; i < 4; ++i) {
-    const __m256i sum = _mm256_add_epi32(_mm256_slli_epi32(highs[i], kLowBits), lows[i]);
-    sums[i] = _mm256_srai_epi32(sum, kWeightBits);
-  }
-  return _mm256_packus_epi16(_mm256_packs_epi32(sums[0], sums[1]),
-                             _mm256_packs_epi32(sums[2], sums[3]));
 }
 
 AVX2 void blend(Input in, Output out, int64_t bytes, const Weights& weights) {
@@ -63,25 +82,25 @@ AVX2 void blend(Input in, Output out, int64_t bytes, const Weights& weights) {
   const std::vector<WeightPair> pairs = paired(weights.values);
   int64_t line = 0;
   for (const Weights::Run run : weights.runs) {
+    const Input from = in.from(run.first);
     const WeightPair* pair = pairs.data() + run.offset / 2;
     uint8_t* to = out[line++];
-    for (int64_t x = 0; x < bytes; x += kBytes) {
-      const int64_t at = block_start(x, kBytes, bytes);
-      _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + at),
-                          blend_block(in.from(run.first, at), run.count, pair));
-    }
+    if (run.count <= 2) blend_line<1>(from, run.count, pair, to, bytes);
+    else if (run.count <= 4) blend_line<2>(from, run.count, pair, to, bytes);
+    else if (run.count <= 6) blend_line<3>(from, run.count, pair, to, bytes);
+    else blend_line<0>(from, run.count, pair, to, bytes);
   }
 }
 
 // As in the portable transposition, with two squares side by side.
-AVX2 inline void riffle(const __m256i* from, __m256i* to) {
+AVX2_INLINE void riffle(const __m256i* from, __m256i* to) {
   for (int64_t i = 0; i < kLines / 2; ++i) {
     to[2 * i] = _mm256_unpacklo_epi8(from[i], from[i + kLines / 2]);
     to[2 * i + 1] = _mm256_unpackhi_epi8(from[i], from[i + kLines / 2]);
   }
 }
 
-AVX2 inline void transpose_block(Input in, Output out) {
+AVX2_INLINE void transpose_block(Input in, Output out) {
   __m256i block[kLines], other[kLines];
   for (int64_t line = 0; line < kLines; ++line) block[line] = load(in[line]);
   riffle(block, other);

@@ -23,7 +23,8 @@ void blend(Input in, Output out, int64_t bytes, const Weights& weights) {
         for (int64_t i = 0; i < count; ++i) sums[i] += from[i] * weight;
       }
       uint8_t* __restrict to = out[line] + at;
-      for (int64_t i = 0; i < count; ++i) to[i] = std::min(std::max(sums[i] >> kWeightBits, 0), 255);
+      for (int64_t i = 0; i < count; ++i)
+        to[i] = std::min(std::max(sums[i] >> kWeightBits, 0), 255);
     }
     ++line;
   }

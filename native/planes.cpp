@@ -71,7 +71,7 @@ Writer writer_for(const char* table, int64_t planes, int64_t size) {
   uint8_t changes = 0;
   for (int64_t i = 0; i < planes * kLevels; ++i) changes |= table[i] ^ i;
   if (changes) return look_up<1>;
-  return [](const Picture& picture, const char* table, char* to) { copy_plane(picture, table, to); };
+  return [](const Picture& picture, const char* same, char* to) { copy_plane(picture, same, to); };
 }
 
 std::string shape_of(const Picture& picture) {
@@ -94,7 +94,7 @@ struct Batch {
     first = Picture::of(array, 4);
     pictures.assign(PyArray_DIM(as_array(array), 0), first);
     const int64_t step = PyArray_STRIDE(as_array(array), 0);
-    for (int64_t n = 0; n < static_cast<int64_t>(pictures.size()); ++n) pictures[n].data += n * step;
+    for (size_t n = 1; n < pictures.size(); ++n) pictures[n].data = pictures[n - 1].data + step;
   }
 
   void read_list(nb::handle list) {
@@ -144,8 +144,8 @@ nb::object write_planes(nb::handle pictures, nb::handle table, nb::handle out) {
   const std::initializer_list<npy_intp> shape{static_cast<npy_intp>(batch.pictures.size()), planes,
                                               batch.first.height, batch.first.width};
   if (!out.is_none()) check_out(as_array(out), values, shape);
-  nb::object result = out.is_none() ? empty(reinterpret_cast<PyObject*>(PyArray_DESCR(values)), shape)
-                                    : nb::borrow(out);
+  const nb::handle dtype(reinterpret_cast<PyObject*>(PyArray_DESCR(values)));
+  nb::object result = out.is_none() ? empty(dtype, shape) : nb::borrow(out);
   const int64_t count = PyArray_SIZE(as_array(result));
   if (!count) return result;
 

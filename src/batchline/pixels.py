@@ -50,7 +50,8 @@ def resize(
         raise ValueError(
             f"pixels must have the shape (height, width, channels), not {pixels.shape}"
         )
-    return resize_box(pixels, (0, 0, *pixels.shape[:2]), size, resample, window or (0, 0, *size))
+    height, width, _ = pixels.shape
+    return resize_box(pixels, (0, 0, height, width), size, resample, window or (0, 0, *size))
 
 
 def resize_box(

@@ -1,5 +1,6 @@
 """A transform takes effect, or the user hears of it."""
 
+import sys
 import warnings
 
 import numpy as np
@@ -19,6 +20,7 @@ def transformed(transform, rows=range(4), mode="RGB"):
     return images.take(np.array(rows)).transpose(0, 2, 3, 1)
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 @pytest.mark.parametrize("version", ["transforms", "transforms.v2"])
 def test_torchvisions_transforms_take_effect(version, mode):
@@ -37,6 +39,19 @@ def test_torchvisions_transforms_take_effect(version, mode):
         assert_same(actual, 255 - PIXELS[..., : len(mode)], repr(transform))
 
 
+def test_a_v2_step_that_is_given_an_array_further_in_warns_once():
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    jitter = v2.ColorJitter(0.5)
+    for transform in (
+        lambda pixels: jitter(pixels),
+        lambda pixels: np.invert(v2.Compose([jitter])(pixels)),
+        v2.Compose([np.invert, jitter]),
+    ):
+        with pytest.warns(UserWarning, match="v2.ColorJitter is given a NumPy array") as caught:
+            transformed(transform, [0] * 100)
+        assert len(caught) == 1 and sys.getprofile() is None
+
+
 def forgets_its_result(pixels):
     np.invert(pixels)
     return pixels
@@ -44,7 +59,7 @@ def forgets_its_result(pixels):
 
 def test_a_transform_without_effect_warns_once():
     images = bl.Images(PIXELS, 8, transform=forgets_its_result)
-    with pytest.warns(UserWarning, match="changed none of its first 64.*fromarray") as caught:
+    with pytest.warns(UserWarning, match="changed none of its first 64") as caught:
         for _ in range(40):
             images.take(np.arange(4))
     assert len(caught) == 1

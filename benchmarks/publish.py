@@ -1,8 +1,12 @@
-"""Rewrites the results in docs/performance.md, and the README's chart, from the latest run."""
+"""Rewrites benchmarks/README.md, docs/performance.md and the chart from the latest results.
+
+A workload that has no results keeps its section.
+"""
 
 import ast
 import json
 import re
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +15,15 @@ from matplotlib.figure import Figure
 from benchmarks.harness import OURS, RESULTS, ROOT
 
 WORKLOADS = Path(__file__).parent / "workloads"
-# In the order of the manual. Workloads that are not named here come last.
-FIRST = ["dense", "sequences", "plain", "vectorize", "workers", "worker_memory", "windows"]
-CHARTED = {
-    "TensorDataset of 200k × (10, 5), batch 32": "TensorDataset, batch 32",
-    "TensorDataset of 200k × (10, 5), batch 256": "TensorDataset, batch 256",
-    "100k token sequences of 3–80, batch 64": "Padded token sequences",
-    "10k sequences of 10–200 × 128 floats, batch 32": "Padded float sequences",
-    "Own Dataset: tensors, a list and a dict of labels, batch 32": "Your Dataset: indexes tensors",
-    "Own Dataset: pandas .iloc, batch 32": "Your Dataset: pandas .iloc",
-    "A dataset with no fast path, no workers, batch 32": "Your Dataset: no fast path",
-    "Two workers, (10, 5) samples": "Two workers each, small samples",
-    "Two workers, 3 × 224 × 224 floats": "Two workers each, large samples",
-    "Windows of 96 + 24 steps × 7 channels, batch 32": "Time-series windows",
-    "JPEGs of 500 px (4:4:4) to 224 × 224 floats": "JPEGs (torch: torchvision)",
-}
+HEADER = "| Work | batchline | Peers, and their ratio to batchline | Targets |\n|---|---|---|---|"
+IN_THE_MANUAL = (
+    "TensorDataset of 200k × (10, 5), batch 32",
+    "100k token sequences",
+    "A dataset with no fast path",
+    "Two workers, ",
+    "JPEGs of 500 px",
+    "First batch after a resume, 10M rows: time",
+)
 
 Row = dict[str, Any]
 
@@ -48,50 +46,49 @@ def table_row(row: Row) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def method(name: str) -> str:
+def section(name: str, rows: list[Row]) -> str:
     docstring = ast.get_docstring(ast.parse((WORKLOADS / f"{name}.py").read_text())) or ""
-    return f"- **{name}**: {' '.join(docstring.split())}"
+    table = "\n".join([HEADER, *map(table_row, rows)])
+    return f"### {name}\n\n{' '.join(docstring.split())}\n\n{table}\n"
 
 
 def draw(rows: list[Row], path: Path) -> None:
-    # A workload may add a note of a peer that it had to leave out.
-    by_work = {row["work"].partition(", without ")[0]: row["best"] for row in rows}
-    speedups = {}
-    for work, label in CHARTED.items():
-        best = by_work[work]
-        torch = best.get("torch") or best["torch with torchvision"]
-        speedups[label] = torch[0] / best[OURS][0]
-    figure = Figure(figsize=(7.5, 4), layout="constrained")
-    axes = figure.subplots()
-    bars = axes.barh(list(speedups), list(speedups.values()), color="#2a6f97")
-    axes.bar_label(bars, [f"{speedup:.1f}×" for speedup in speedups.values()], padding=3)
+    pipelines = (row for row in rows if row["unit"] == "µs of CPU a batch")
+    speedups = sorted((x["best"]["torch"][0] / x["best"][OURS][0], x["work"]) for x in pipelines)
+    ratios, titles = zip(*speedups, strict=True)
+    figure = Figure(figsize=(9, 0.21 * len(titles) + 0.8), layout="constrained")
+    axes, median = figure.subplots(), statistics.median(ratios)
+    bars = axes.barh(titles, [ratio - 1 for ratio in ratios], left=1, color="#2a6f97")
+    axes.bar_label(bars, [f"{ratio:.{ratio < 10:d}f}×" for ratio in ratios], padding=3, fontsize=8)
     axes.axvline(1, color="0.5", linewidth=1)
-    axes.set(xlabel="Times faster than torch's DataLoader", xmargin=0.13)
-    axes.invert_yaxis()
+    axes.axvline(median, color="#c8553d", linestyle="--", label=f"median, {median:.1f}×")
+    axes.set(xlabel="Times faster than torch's DataLoader", xscale="log", ymargin=0.01)
+    axes.set_xlim(0.8, 2 * max(ratios))
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.tick_params(axis="y", labelsize=8)
+    axes.legend(loc="lower right", frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, metadata={"Date": None})
 
 
-def replace_section(page: str, name: str, lines: list[str]) -> str:
-    start, end = f"<!-- {name} -->\n", f"<!-- end of {name} -->"
-    text = "".join(f"{line}\n" for line in lines)
-    return re.sub(f"{start}.*{end}", lambda _: f"{start}\n{text}\n{end}", page, flags=re.DOTALL)
-
-
 def main() -> None:
-    results = {path.stem: json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))}
-    names = [*FIRST, *(name for name in results if name not in FIRST)]
-    if missing := set(names) - set(results):
-        raise SystemExit(f"there are no results for {sorted(missing)}: run `make bench` first")
-    rows = [row for name in names for row in results[name]]
-    header = [
-        "| Work | batchline | Peers, and their ratio to batchline | Targets |",
-        "|---" * 4 + "|",
-    ]
-    path = ROOT / "docs" / "performance.md"
-    page = replace_section(path.read_text(), "results", [*header, *map(table_row, rows)])
-    path.write_text(replace_section(page, "workloads", [*map(method, names)]))
-    draw(rows, ROOT / "docs" / "speedups.svg")
+    results = {path.stem: json.loads(path.read_text()) for path in RESULTS.glob("*.json")}
+    if not results:
+        raise SystemExit("there are no results: run `make bench` first")
+    path = ROOT / "benchmarks" / "README.md"
+    start, *old = re.split(r"\n(?=### )", path.read_text())
+    sections = {text.split()[1]: text for text in old}
+    sections |= {name: section(name, rows) for name, rows in results.items()}
+    path.write_text(full := "\n".join([start, *(sections[name] for name in sorted(sections))]))
+
+    rows = [x for work in IN_THE_MANUAL for x in full.splitlines() if x.startswith(f"| {work}")]
+    lines = [*HEADER.splitlines(), *rows]
+    table = "".join(f"{line[:-1].rpartition('|')[0]}|\n" for line in lines)  # without the targets
+    path, marks = ROOT / "docs" / "performance.md", ("<!-- peers -->\n", "<!-- end of peers -->")
+    before, after = re.split(".*".join(marks), path.read_text(), flags=re.DOTALL)
+    path.write_text(f"{before}{marks[0]}\n{table}\n{marks[1]}{after}")
+    if "pipelines" in results:
+        draw(results["pipelines"], ROOT / "docs" / "speedups.svg")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ give the same batches, which also pays for analysis. The figure is the CPU time 
 threads, without workers. Epochs of five batches are timed in the same way. With two persistent
 workers on each side, and with two new ones in each epoch, it is wall time. Analysis is the time
 that a new loader spends on planning, with its caches emptied. Of these last four, the row is for
-the pipeline that does worst.
+the pipeline that does worst. torch has one thread. The flowers are 150 JPEGs of about 500 px.
 """
 
 import gc
@@ -15,7 +15,8 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from transformers import AutoTokenizer
 from batchline.torch import DataLoader
 from batchline.torch.vectorize import program, runner, syntax
 from batchline.torch.vectorize.checks import identical
+from batchline.torch.vectorize.libraries import _decoding
 from batchline.torch.vectorize.pipeline import plan, trace
 from benchmarks.harness import epoch, race, record, shared
 from benchmarks.pipelines import PIPELINES, Data
@@ -60,28 +62,45 @@ def compare(arguments: dict[str, Any], epochs: int = 1, **options: Any) -> dict[
     return race({name: epoch(loader, epochs) for name, loader in loaders.items()}, **options)
 
 
-def analysis_ms(arguments: dict[str, Any]) -> float:
+@contextmanager
+def seconds_in(*functions: tuple[Any, str]) -> Iterator[list[float]]:
+    """Gives a list that gets the CPU time of each call of these attributes."""
     spent = []
 
-    def timed(method: Any) -> Any:
+    def timed(function: Any) -> Any:
         def run(*args: Any) -> Any:
             start = time.process_time()
             try:
-                return method(*args)
+                return function(*args)
             finally:
-                spent[-1] += 1e3 * (time.process_time() - start)
+                spent.append(time.process_time() - start)
 
         return run
 
     with ExitStack() as stack:
-        for kind, name in ANALYSING:
-            stack.enter_context(patch.object(kind, name, timed(getattr(kind, name))))
-        for _ in range(5):
-            spent.append(0.0)
-            for cache in CACHES:
-                cache.cache_clear()
-            first_batches(DataLoader(**arguments))
-    return statistics.median(spent)
+        for owner, name in functions:
+            stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
+        yield spent
+
+
+def analysis_ms(arguments: dict[str, Any]) -> float:
+    times = []
+    for _ in range(3):
+        for cache in CACHES:
+            cache.cache_clear()
+        with seconds_in(*ANALYSING) as spent:
+            list(islice(DataLoader(**arguments), 2))
+        times.append(1e3 * sum(spent))
+    return statistics.median(times)
+
+
+def share_beside_decoding(arguments: dict[str, Any]) -> float:
+    loader = DataLoader(**arguments)
+    epoch(loader, 4)()  # the next three have no spot check
+    start = time.process_time()
+    with seconds_in((_decoding, "_decode_jpeg")) as spent:
+        epoch(loader, 3)()
+    return 100 * (1 - sum(spent) / (time.process_time() - start))
 
 
 def speedup(figures: dict[str, float]) -> float:
@@ -93,20 +112,22 @@ def main(scratch: Path) -> None:
     torch.set_num_threads(1)  # idle threads spin, which would count against torch
     data = Data(shared, lambda name: AutoTokenizer.from_pretrained(MODELS[name]), scratch, ROWS)
     others: dict[tuple[str, float], dict[str, Any]] = defaultdict(dict)
-    analyses = {}
+    analyses, speedups = {}, []
     for name in sys.argv[1:] or PIPELINES:
         pipeline = PIPELINES[name]
         arguments, title = pipeline.arguments(data), pipeline.title
-        figures = compare(arguments, rounds=21, patience_s=2, clock=time.process_time)
-        record(title, "µs a batch", figures, speedups={"torch": pipeline.target})
+        figures = compare(arguments, rounds=15, patience_s=2, clock=time.process_time)
+        record(title, "µs of CPU a batch", figures, speedups={"torch": pipeline.target})
+        speedups.append(speedup(figures))
         short = arguments | {
             "shuffle": False,
             "sampler": range(min(160, len(arguments["dataset"]))),
         }
+        repeats = max(1, min(10, int(20_000 / figures["torch"])))
         workers = arguments | {"num_workers": 2}
         found = {
             ("epochs of five batches", 0.97): compare(
-                short, 10, rounds=21, patience_s=1.5, clock=time.process_time
+                short, repeats, rounds=21, patience_s=1, clock=time.process_time
             ),
             ("two new workers each", 1): compare(workers, patience_s=1),
             ("two persistent workers each", 1): compare(
@@ -116,8 +137,20 @@ def main(scratch: Path) -> None:
         for (setting, least), figures in found.items():
             others[setting, least][title] = figures
             print(f"  {setting}: {speedup(figures):.2f}×")
+        if title.startswith("ImageFolder: the"):
+            figures = found["two persistent workers each", 1]
+            record(f"{title}, two workers each", "µs a batch", figures, speedups={"torch": 2})
+            share = {"batchline": share_beside_decoding(arguments)}
+            record(f"{title}: time beside decoding", "%", share, at_most=25)
         analyses[title] = analysis_ms(arguments)
         print(f"  analysis: {analyses[title]:.1f} ms")
+    median = {"batchline": 100 / statistics.median(speedups), "torch": 100}
+    record(
+        f"The median of {len(speedups)} pipelines",
+        "% of torch's time",
+        median,
+        speedups={"torch": 10},
+    )
     for (setting, least), results in others.items():
         title = min(results, key=lambda title: speedup(results[title]))
         record(

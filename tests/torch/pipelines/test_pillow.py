@@ -126,3 +126,17 @@ def test_an_image_that_an_opaque_step_needs_keeps_its_info(tmp_path, options, mo
         return np.array(image), image.info['comment']
     """
     assert "a quicker resize" in as_torch(reading(body, paths=[tmp_path / "x.jpg"] * 20)).program
+
+
+def test_a_slice_that_cuts_only_later_images(paths):
+    body = "x = np.array(Image.open(self.paths[19 - i]))[:30]\n"
+    body += "return np.array(Image.fromarray(x).resize((5, 5)))"
+    as_torch(reading(body, paths=np.array([*map(str, paths)])), shuffle=False)
+
+
+def test_a_damaged_file_raises_though_its_image_goes_unused(paths):
+    paths[13].write_bytes(paths[13].read_bytes()[:-100])
+    body = "Image.open(self.paths[i]).convert('L')\n"
+    as_torch(reading(body + "return i", paths=paths), shuffle=False, fails=True)
+    body += "return np.array(Image.open(self.paths[i // 2]).resize((5, 5)))"
+    as_torch(reading(body, paths=paths), shuffle=False, fails=True)

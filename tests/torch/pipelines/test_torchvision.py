@@ -240,3 +240,44 @@ def test_resizing_before_a_users_step_stays_quick(version, first):
     steps = getattr(version, first)((30, 20)), shade, version.PILToTensor()
     report = as_torch(over(COLOUR.repeat(12, 1).repeat(12, 2), steps, version))
     assert f"a quicker {first}" in report.program
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [v1.RandomErasing(0.1, inplace=True)],
+        [v1.RandomVerticalFlip(0.9), v1.Normalize([0.5], [0.5], inplace=True)],
+    ],
+)
+def test_an_edit_in_place_shows_in_what_shares_the_memory(steps):
+    body = "a = self.convert(self.x[i])\nreturn a, self.t(a)"
+    data = dataset(body, x=COLOUR, convert=v1.ToTensor(), t=v1.Compose(steps))
+    as_torch(data, batch_size=2, epochs=4)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda: [v1.ToTensor(), v1.RandomCrop(14, 2), v1.Normalize([0.5], [0.5], inplace=True)],
+        lambda: [v1.Grayscale(), v1.ToTensor(), lambda x: x.repeat(3, 1, 1), v1.RandomCrop(9)],
+        lambda: [torchvision.models.ResNet18_Weights.DEFAULT.transforms()],
+        lambda: [lambda x: v1.functional.to_tensor(v1.functional.resize(x, [9, 8]))],
+    ],
+)
+def test_other_common_spellings(steps):
+    assert_ours(as_torch(over(COLOUR, steps()), epochs=1))
+
+
+def test_a_change_inside_a_setting():
+    batches = []
+    for kind in (DataLoader, stock.DataLoader):
+        torch.manual_seed(0)
+        some = v2.RandomApply(torch.nn.ModuleList([v2.RandomInvert()]))
+        convert = v2.ToDtype({"others": torch.float32})
+        loader = iter(kind(over(COLOUR, [some, v2.PILToTensor(), convert], v2), 2))
+        first = [next(loader), next(loader)]
+        some.transforms.append(v2.RandomVerticalFlip())
+        first += [next(loader) for _ in range(4)]
+        convert.dtype["others"] = torch.float64
+        batches.append(facts([*first, *loader]))
+    assert batches[0] == batches[1]

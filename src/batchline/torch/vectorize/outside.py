@@ -130,7 +130,10 @@ def bind(
     for name in function.__kwdefaults__ or ():
         item(program, function.__kwdefaults__, name)
     signature = inspect.signature(function, follow_wrapped=False)
-    given = signature.bind(*args, **options).arguments
+    try:
+        given = signature.bind(*args, **options).arguments
+    except TypeError:
+        raise Declined("a function is given arguments in a way that is not supported") from None
     left = (each for name, each in signature.parameters.items() if name not in given)
     return given, {each.name: each.default for each in left if each.default is not each.empty}
 

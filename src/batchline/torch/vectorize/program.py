@@ -92,7 +92,8 @@ class Program:
         may_draw: Whether whoever runs it can undo random draws, if it is not closed.
         in_sample: Whether the code at hand is in a loop over the samples.
         stores: Arrays and tensors that outlive the batch, and that an example may be a view of.
-        turns: What one step does for each sample in turn, as random numbers must be drawn.
+        turns: What one step does for each sample in turn, as random numbers must be drawn. The
+            last is the function that does it.
         notes: What the steps do, for the report. A program with none saves little.
     """
 
@@ -192,8 +193,13 @@ class Program:
             self._remembered[key] = make()
         return self._remembered[key]
 
+    def remembers(self, key: Any) -> bool:
+        return key in self._remembered
+
     def finish(self, result: Code, *, limited: bool = True) -> Run:
         """The function that computes `result`, unless it is `limited` and does too much."""
+        if self.turns and not callable(self.turns[-1]):
+            raise Declined("it works on a picture that it does not use")
         needed, lines, work = set(_VARIABLE.findall(result)), [], 0
         for name, step in reversed(self._steps.items()):
             if name in needed or not step.optional:

@@ -4,6 +4,8 @@ from functools import partial
 from pathlib import PosixPath
 from typing import Any
 
+import numpy as np
+
 from batchline.torch.vectorize import outside
 from batchline.torch.vectorize.conversions import objects
 from batchline.torch.vectorize.program import Program
@@ -28,7 +30,7 @@ METHODS = (
 )
 
 
-_PLAIN = NUMBERS | {str, PosixPath}
+_PLAIN = NUMBERS | {str, np.str_, PosixPath}
 
 
 def is_text(value: Value) -> bool:

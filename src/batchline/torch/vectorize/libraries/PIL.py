@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import PosixPath
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from batchline import pixels as kernels
@@ -39,7 +40,7 @@ _TRANSPOSES: dict[int, Any] = {
 def opened(program: Program, paths: Value, mode: str | None = None) -> Picture:
     """The files as they are, or converted to `mode`."""
     outside.require_open(program)  # or a broken file would fail after later samples' effects
-    if not isinstance(paths, ObjectRows) or type_of(paths) not in (str, PosixPath):
+    if not isinstance(paths, ObjectRows) or type_of(paths) not in (str, np.str_, PosixPath):
         raise Declined("an image is opened from something other than each sample's path")
     program.binding("{}.open is {}", Image, Image.open)
     with Image.open(paths.example) as file:

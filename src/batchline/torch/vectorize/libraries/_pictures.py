@@ -70,6 +70,7 @@ class Picture(Foreign):
         ramp: What the example would be for a picture with one row, of the levels from 0 to 255.
         patches: A turn that gives a place in the finished picture and its new contents, or None.
         file: The paths, while this is what `Image.open` gave.
+        memory: Is the same for all pictures that may share theirs.
     """
 
     turn: Turn
@@ -77,6 +78,16 @@ class Picture(Foreign):
     ramp: Any = None
     patches: Turn | None = None
     file: ObjectRows | None = field(default=None, kw_only=True)
+    memory: object = field(default_factory=object, kw_only=True)
+
+    def require_unedited(self, program: Program) -> None:
+        if program.remembers(self.memory):
+            raise Declined("a picture is used after a transform has edited it in place")
+
+    def edited(self, program: Program) -> "Picture":
+        """From here on, any other picture that may share its memory is out of date."""
+        program.once(self.memory, object)
+        return replace(self, memory=object())
 
     @property
     def table(self) -> Array:
@@ -104,7 +115,8 @@ class Picture(Foreign):
         if self.patches:
             raise Declined("a picture is changed after a part of it has been erased")
         example, ramp = function(_copy(self.example)), function(_copy(self._ramp()))
-        made = Picture(example, self.turn, axes or self.axes, ramp)
+        memory = self.memory if self.axes else object()
+        made = Picture(example, self.turn, axes or self.axes, ramp, memory=memory)
         if as_hwc(ramp, made.axes).shape != (1, 256, as_hwc(example, made.axes).shape[2]):
             raise Declined("an operation on a picture does not treat each pixel alone")
         return made
@@ -119,7 +131,11 @@ class Picture(Foreign):
         return image
 
     def apply(self, program: Program, call: Call) -> Value | None:
+        self.require_unedited(program)
         name = getattr(call.function, "__name__", "")
+        if (name, self.axes) == (".repeat()", "CHW") and self._is_made_rgb(call):
+            made = self.moved(program, call.example(), lambda x, _: geometry.coloured(x))
+            return replace(made, ramp=self.ramp.repeat(3, 1, 1))
         is_pointwise = any(call.function is known for known in _POINTWISE | _CONVERSIONS)
         if not self.axes and call.function is not np.array and call.function is not np.asarray:
             return _pillow().method(program, call) if name.startswith(".") else None
@@ -139,7 +155,12 @@ class Picture(Foreign):
         axes = _axes_after(function, self)
         return self.mapped(function, axes) if axes else None
 
+    def _is_made_rgb(self, call: Call) -> bool:
+        is_grey = isinstance(self.example, torch.Tensor) and len(self.table) == 1
+        return is_grey and is_constant(call.args[1:]) and call.args[1:] == (3, 1, 1)
+
     def rows(self, program: Program) -> ArrayRows:
+        self.require_unedited(program)
         if not self.axes:
             raise Declined("a Pillow image is used as an array")
         example = self.example
@@ -157,6 +178,7 @@ class Picture(Foreign):
 def picture_of(program: Program, value: Value, axes: str | None = None) -> Picture:
     """Any array of bytes that has these axes, or any grey or RGB Pillow image."""
     if isinstance(value, Picture):
+        value.require_unedited(program)
         return value
     example = example_of(value)
     if isinstance(value, ObjectRows) and type(example).__module__ == "PIL.Image":
@@ -231,7 +253,10 @@ def _is_plain(value: Value) -> bool:
 
 
 def _is_reordering(call: Call) -> bool:
-    known = np.transpose, np.expand_dims, np.moveaxis, torch.permute, operator.getitem
+    if call.function is operator.getitem:  # a slice that cuts nothing here may cut other pictures
+        parts = call.args[1] if type(call.args[1]) is tuple else call.args[1:]
+        return all(is_constant(part) and part in (None, ..., slice(None)) for part in parts)
+    known = np.transpose, np.expand_dims, np.moveaxis, torch.permute
     is_method = getattr(call.function, "__name__", "") in _REORDERING
     return is_method or any(call.function is function for function in known)
 
@@ -290,7 +315,9 @@ class _Turns:
         self.inputs = [*dict.fromkeys(x.source for x in turns if isinstance(x.source, Code))]
         self._slots: list[Any] = [*self.inputs, *turns]
         self._moves = [(turn.move, self._slots.index(turn.source)) for turn in turns]
-        self._wanted: list[int] = []
+        # Even a picture that goes unused is computed, since a damaged file would raise.
+        sources = [turn.source for turn in turns]
+        self._wanted = [self._slots.index(turn) for turn in turns if turn not in sources]
         counts = [turn.draws for turn in turns]
         self.draws = None if None in counts else sum(filter(None, counts))
 

@@ -3,6 +3,8 @@
 import copy
 import sys
 from dataclasses import replace
+from enum import Enum
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -28,7 +30,15 @@ from batchline.torch.vectorize.libraries._pictures import (
 )
 from batchline.torch.vectorize.libraries._resizing import resizing_quickly
 from batchline.torch.vectorize.program import Program
-from batchline.torch.vectorize.values import Call, Declined, Fixed, Value, example_of, type_of
+from batchline.torch.vectorize.values import (
+    Call,
+    Declined,
+    Fixed,
+    Value,
+    example_of,
+    is_constant,
+    type_of,
+)
 
 _MOVES = {
     "RandomHorizontalFlip": moves.flip,
@@ -51,6 +61,14 @@ _REPEATABLE = {
     *("RandomPosterize", "RandomSolarize", "RandomAdjustSharpness", "RandomAutocontrast"),
     *("RandomEqualize", "RandomApply", "RandomChoice", "Compose", *_MOVES, *_PILLOW_MOVES),
 }
+_FUNCTIONS = {
+    "to_tensor": "ToTensor",
+    "pil_to_tensor": "PILToTensor",
+    "convert_image_dtype": "ConvertImageDtype",
+    "normalize": "Normalize",
+    "resize": "Resize",
+    "center_crop": "CenterCrop",
+}
 _METHODS = "forward", "make_params", "transform", "get_params"
 _PROBE_SIZES = (23, 38), (41, 30)
 _MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
@@ -65,6 +83,8 @@ def _transform(program: Program, call: Call) -> Value:
     name, is_tensor = type(transform).__name__, issubclass(type_of(given), torch.Tensor)
     picture = picture_of(program, given, "CHW" if is_tensor and given.example.ndim > 2 else None)
     PIL.require_plain_mode(picture)
+    if getattr(transform, "inplace", False):
+        picture = picture.edited(program)
     if picture.axes and (picture.axes == "CHW") != is_tensor and name != "ToPILImage":
         raise Declined("a picture's axes are not in the order that a transform expects")
     if name in _TO_TENSOR or (name in _POINTWISE and is_tensor):
@@ -93,9 +113,11 @@ def _settled(program: Program, transform: Any) -> Any:
         value = example_of(outside.attribute(program, transform, name))
         if isinstance(value, torch.Tensor | np.ndarray):
             program.guard("{}.tolist() == {}", value, value.tolist())
-        elif type(value) is list:
-            outside.items(program, value)
-    for inner in getattr(transform, "transforms", ()):
+        elif isinstance(value, list | dict):
+            program.guard("{} == {}", value, copy.copy(value))
+    if inners := [*getattr(transform, "transforms", ())]:
+        program.guard("[*{}.transforms] == {}", transform, inners)
+    for inner in inners:
         if type(inner).__name__ not in _REPEATABLE:
             raise Declined(f"{kind.__name__} holds {type(inner).__name__}")
         outside.callee(program, inner)
@@ -108,8 +130,9 @@ def _moved(program: Program, picture: Picture, transform: Any) -> Picture:
     if name not in _REPEATABLE:
         raise Declined(f"it calls {name}, which is not supported")
     example = tried(transform, picture.example)
+    keeps_black = is_tensor and not (picture.table[:, 0].any() or getattr(transform, "fill", 0))
     is_blind = name.endswith("Flip") or (name == "RandomCrop" and not _pads(transform))
-    if not (picture.is_bytes or is_blind):
+    if not (picture.is_bytes or is_blind or (keeps_black and name in _MOVES)):
         raise Declined(f"{name} follows a change of the pixels' values")
     try:
         move, draws = (_MOVES if is_tensor else _MOVES | _PILLOW_MOVES)[name](transform)
@@ -176,6 +199,22 @@ def _erased(program: Program, picture: Picture, transform: Any) -> Picture:
     )
 
 
+def _functional(program: Program, call: Call) -> Value:
+    """Each of these functions takes the arguments of a transform's constructor."""
+    picture, *args = call.args
+    settings = outside.settled(program, [args, [*call.options.values()]])
+    is_plain = all(
+        is_constant(x) or (type(x) is Fixed and isinstance(x.example, Enum))
+        for x in chain(*settings)
+    )
+    if call.function.__module__ != "torchvision.transforms.functional" or not is_plain:
+        raise Declined(f"{call.function.__name__} is v2's, or is given a setting that varies")
+    kind = getattr(sys.modules["torchvision.transforms"], _FUNCTIONS[call.function.__name__])
+    args, options = example_of(settings)
+    transform = kind(*args, **dict(zip(call.options, options, strict=True)))
+    return _transform(program, Call(kind, (Fixed(transform), picture)))
+
+
 def _load(program: Program, call: Call) -> Picture:
     [path] = *call.args, *call.options.values()
     backend = sys.modules["torchvision"].get_image_backend
@@ -207,6 +246,7 @@ SUMMARIES = {
         for name in ("RandomErasing", "Transform", "_RandomApplyTransform")
     },
     **{f"{name}.__call__": _transform for name in (*_TO_TENSOR, "ToPILImage", "RandomChoice")},
+    **dict.fromkeys(_FUNCTIONS, _functional),
     "_Image_fromarray": PIL.from_array,
     "default_loader": _load,
     "pil_loader": _load,

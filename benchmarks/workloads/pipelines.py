@@ -5,10 +5,12 @@ give the same batches, which also pays for analysis. The figure is the CPU time 
 threads, without workers. Epochs of five batches are timed in the same way. With two persistent
 workers on each side, and with two new ones in each epoch, it is wall time. Analysis is the time
 that a new loader spends on planning, with its caches emptied. Of these last four, the row is for
-the pipeline that does worst. torch has one thread. The flowers are 150 JPEGs of about 500 px.
+the pipeline that does worst. After the first epoch, a tokenizer's words are all
+remembered, so one is also timed from a new loader. torch has one thread. The flowers are 150 JPEGs of about 500 px.
 """
 
 import gc
+import pickle
 import random
 import statistics
 import sys
@@ -52,7 +54,7 @@ CACHES = syntax._definition, program._compiled, trace._parsed, trace._compiled
 
 def first_batches(loader: Any) -> list[Any]:
     random.seed(0), np.random.seed(0), torch.manual_seed(0)
-    return list(islice(loader, 4))
+    return pickle.loads(pickle.dumps([*islice(loader, 4)]))  # as torch's workers send them
 
 
 def compare(arguments: dict[str, Any], epochs: int = 1, **options: Any) -> dict[str, float]:
@@ -116,7 +118,7 @@ def main(scratch: Path) -> None:
     for name in sys.argv[1:] or PIPELINES:
         pipeline = PIPELINES[name]
         arguments, title = pipeline.arguments(data), pipeline.title
-        figures = compare(arguments, rounds=15, patience_s=2, clock=time.process_time)
+        figures = compare(arguments, rounds=9, patience_s=8, clock=time.process_time)
         record(title, "µs of CPU a batch", figures, speedups={"torch": pipeline.target})
         speedups.append(speedup(figures))
         short = arguments | {
@@ -125,19 +127,31 @@ def main(scratch: Path) -> None:
         }
         repeats = max(1, min(10, int(20_000 / figures["torch"])))
         workers = arguments | {"num_workers": 2}
+        is_folder, lasting = title.startswith("ImageFolder: the"), {"persistent_workers": True}
         found = {
             ("epochs of five batches", 0.97): compare(
                 short, repeats, rounds=21, patience_s=1, clock=time.process_time
             ),
             ("two new workers each", 1): compare(workers, patience_s=1),
             ("two persistent workers each", 1): compare(
-                workers | {"persistent_workers": True}, patience_s=1
+                workers | lasting, rounds=9, patience_s=6 if is_folder else 1
             ),
         }
         for (setting, least), figures in found.items():
             others[setting, least][title] = figures
             print(f"  {setting}: {speedup(figures):.2f}×")
-        if title.startswith("ImageFolder: the"):
+        if name == "tokenizer_in_getitem":
+            anew = {
+                key: lambda x=kind, a=arguments: epoch(x(**a))() for key, kind in LOADERS.items()
+            }
+            figures = race(anew, rounds=5, clock=time.process_time)
+            record(
+                f"{title}: a new loader's first epoch",
+                "µs a batch",
+                figures,
+                speedups={"torch": 2.5},
+            )
+        if is_folder:
             figures = found["two persistent workers each", 1]
             record(f"{title}, two workers each", "µs a batch", figures, speedups={"torch": 2})
             share = {"batchline": share_beside_decoding(arguments)}

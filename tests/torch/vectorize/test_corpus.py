@@ -14,7 +14,6 @@ DECLINED = {
     corpus.Logarithm: r"\.abs\(\)",
     corpus.OneHot: "one_hot",
     corpus.ByValue: "branches on a value",
-    corpus.Formatted: "not supported",
 }
 VECTORISED = [kind for kind in corpus.PURE if kind not in DECLINED]
 

@@ -195,7 +195,10 @@ def stacked(program: Program, each: Each, example: Any) -> Whole:
         if type_of(item) in (list, tuple):
             item = conversions.converts(program, Call(np.array, (item, dtype)))
         rows = cast(program, dense(program, item), dtype, singly=True)
-        array = program.code("{}.reshape(len(v0), *{})", rows, tuple(example.shape[1:]))
+        shape = tuple(example.shape[1:])
+        array = program.code(
+            "{}" if shape == rows.shape else "{}.reshape(len(v0), *{})", rows, shape
+        )
     return _deliver(program, in_order(program, array, each), example)
 
 

@@ -1,6 +1,6 @@
 """A batch of sequences that differ in length, as programs hold it."""
 
-from itertools import chain
+from itertools import accumulate, chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -88,8 +88,8 @@ def of_rows(rows: Array) -> Runs:
 
 
 def of_joined(values: Array, lengths: list[int]) -> Runs:
-    sizes = np.array(lengths)
-    return Runs(values, sizes.cumsum() - sizes, sizes, max(lengths))
+    sizes, starts = join_ints([lengths, [0, *accumulate(lengths[:-1])]])[0].reshape(2, -1)
+    return Runs(values, starts, sizes, max(lengths))
 
 
 def of_lists(lists: list[Any], kind: type) -> Runs:

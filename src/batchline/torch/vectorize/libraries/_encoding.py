@@ -12,6 +12,7 @@ Lists = list[list[int]]
 _STAGES = "normalizer", "pre_tokenizer", "post_processor"
 # Up to a space that follows no other white space.
 _WORD = re.compile(r"(?s).[^ ]*(?:(?<![\w!-~]) [^ ]*)*")
+_MANY_WORDS = 256  # for which it pays to wake the library's threads
 _MAX_WORDS, _MAX_WORD_LENGTH = 100_000, 64
 
 
@@ -107,7 +108,10 @@ class _WordEncoder(Encoder):
     def __call__(self, texts: list[str], pairs: list[str] | None = None) -> list[Lists]:
         split, known = [*map(_WORD.findall, texts)], self._known
         new = [*{*chain.from_iterable(split)}.difference(known)]
-        found = self._own.encode_batch_fast(new, add_special_tokens=False) if new else ()
+        if len(new) < _MANY_WORDS:
+            found = [self._own.encode(word, add_special_tokens=False) for word in new]
+        else:
+            found = self._own.encode_batch_fast(new, add_special_tokens=False)
         known.update(zip(new, [each.ids for each in found], strict=True))
         bodies = [[*chain.from_iterable(map(known.__getitem__, x))][self._kept] for x in split]
         for word in new:

@@ -30,7 +30,7 @@ class Later(NamedTuple):
 
 
 def whole(picture: Any) -> Array:
-    return picture.compute((0, 0, *picture.shape[:2])) if type(picture) is Later else picture  # type: ignore[no-any-return]
+    return picture.compute((0, 0, *picture.shape[:2])) if type(picture) is Later else picture
 
 
 def later(shape: tuple[int, int, int], make: Callable[[], Array]) -> Later:

@@ -93,7 +93,7 @@ def _margins(padding: Any) -> geometry.Margins:
 
 
 def _fill(transform: Any) -> tuple[int, ...]:
-    fill = transform.fill or 0
+    fill: Any = transform.fill or 0
     levels = (*fill,) if type(fill) in (tuple, list) else (fill,)
     if not all(type(level) is int and 0 <= level < 256 for level in levels):
         raise Declined("a fill is not made of levels from 0 to 255")

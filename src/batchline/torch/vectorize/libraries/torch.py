@@ -82,6 +82,7 @@ def _from_ints(real: Callable[..., Any]) -> Callable[..., Any]:
         return real(*args, **options)
 
     longs = {"dtype": torch.int64} if real is not torch.LongTensor else None
+    make.needs = list  # type: ignore[attr-defined]
     return make
 
 

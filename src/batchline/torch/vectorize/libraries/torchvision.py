@@ -130,7 +130,7 @@ def _moved(program: Program, picture: Picture, transform: Any) -> Picture:
     if name not in _REPEATABLE:
         raise Declined(f"it calls {name}, which is not supported")
     example = tried(transform, picture.example)
-    keeps_black = is_tensor and not (picture.table[:, 0].any() or getattr(transform, "fill", 0))
+    keeps_black = is_tensor and not vars(transform).get("fill") and not picture.table[:, 0].any()
     is_blind = name.endswith("Flip") or (name == "RandomCrop" and not _pads(transform))
     if not (picture.is_bytes or is_blind or (keeps_black and name in _MOVES)):
         raise Declined(f"{name} follows a change of the pixels' values")

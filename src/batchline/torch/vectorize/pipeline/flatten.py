@@ -99,7 +99,7 @@ class Flattener:
             if stand_in := libraries.stand_in_for(target):
                 ours, theirs = map(self.trace.hold, (stand_in, target))
                 quick = f"({ours} if {callee} is {theirs} else {callee})({listed})"
-                op.stand_in = StandIn(target.__name__, quick)
+                op.stand_in = StandIn(target.__name__, quick, getattr(stand_in, "needs", None))
             with suppress(Declined):
                 while found := analysis.callee(Program(), target):
                     target = found[0]

@@ -68,7 +68,7 @@ class Split:
                 with suppress(Declined):
                     self._shortcuts[op], program = for_one(op, guesses, example)
                     self.programs.append(program)
-        quicker = (op.stand_in for op in trace.ops if op not in self._deferred)
+        quicker = (x.stand_in for x in trace.ops if x not in self._deferred and _gains(x, example))
         self.notes = [Note(f"a quicker {each.name}") for each in quicker if each]
         self.notes += ahead.program.notes if ahead.reads else []
         self.notes += [Note(f"{x.text}, a text at a time") for p in self.programs for x in p.notes]
@@ -154,3 +154,8 @@ class Split:
                 variables.update({name: evaluate(copy) for name, copy in plan.kept.items()})
             else:
                 harvest.rows = None
+
+
+def _gains(op: Op, example: Variables) -> bool:
+    needs = op.stand_in and op.stand_in.needs
+    return not needs or any(type(example.get(name)) is needs for name in op.reads)

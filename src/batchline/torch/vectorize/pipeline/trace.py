@@ -25,10 +25,15 @@ class Place(NamedTuple):
 
 
 class StandIn(NamedTuple):
-    """A quicker expression for a call of the function `name`."""
+    """A quicker expression for a call of the function `name`.
+
+    Attributes:
+        needs: The type of first argument for which it is quicker, if there is only one.
+    """
 
     name: str
     expression: str
+    needs: type | None = None
 
 
 @dataclass(eq=False)

@@ -5,8 +5,8 @@ give the same batches, which also pays for analysis. The figure is the CPU time 
 threads, without workers. Epochs of five batches are timed in the same way. With two persistent
 workers on each side, and with two new ones in each epoch, it is wall time. Analysis is the time
 that a new loader spends on planning, with its caches emptied. Of these last four, the row is for
-the pipeline that does worst. After the first epoch, a tokenizer's words are all
-remembered, so one is also timed from a new loader. torch has one thread. The flowers are 150 JPEGs of about 500 px.
+the pipeline that does worst. After the first epoch, a tokenizer's words are all remembered, so one
+is also timed from a new loader. torch has one thread. The flowers are 150 JPEGs of about 500 px.
 """
 
 import gc

@@ -12,7 +12,7 @@ import numpy as np
 from batchline.diagnostics import mismatch
 from batchline.diagnostics.hazards import Concern
 from batchline.diagnostics.outline import Outline
-from batchline.engine.spec import BatchProgram, Epoch, Recipe, SlowWay
+from batchline.engine.spec import FEW_SAMPLES, BatchProgram, Epoch, Recipe, SlowWay
 from batchline.errors import Skipped, annotate, name_samples, unpickle_skipped
 from batchline.generators import global_generators, preserved_globals
 from batchline.kernels import Indices, checked_rows
@@ -218,6 +218,9 @@ class Fetcher:
         return result
 
     def _load_by(self, program: BatchProgram, keys: Keys, positions: Sequence[int]) -> Any:
+        if program.wants_trial and len(keys) > FEW_SAMPLES:
+            with preserved_globals(), suppress(Exception), self.context(positions) as context:
+                program.load(few := key_list(keys)[:FEW_SAMPLES], _SlowWay(self, few, context))
         with self.context(positions) as context:
             batch = program.load(keys, slow := _SlowWay(self, keys, context))
         if (outline := program.outline) is self._told and not slow.concerns:

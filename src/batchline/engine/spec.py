@@ -15,6 +15,8 @@ from batchline.order import Order
 from batchline.sources.wrapped import Wrapped
 from batchline.steps import Batching, Keys
 
+FEW_SAMPLES = 4  # for the spot check of a program whose samples are costly
+
 
 class SlowWay(Protocol):
     """How one batch is made without a program. Each step seeds, and names samples in its errors."""
@@ -50,6 +52,10 @@ class BatchProgram(Protocol):
 
     @property
     def is_checked(self) -> bool: ...
+
+    @property
+    def wants_trial(self) -> bool:
+        """Whether to load a few samples in vain first, to spare a whole batch the check."""
 
     def freeze(self) -> None:
         """Go on with the objects that the dataset and the `collate_fn` hold now."""

@@ -50,7 +50,9 @@ def paths(tmp_path):
 )
 def test_pillow_and_numpy(paths, result):
     body = f"image = Image.open(self.paths[i]).convert('RGB')\nreturn {result}"
-    assert_batched(as_torch(reading(body, paths=paths, mean=np.array([0.1, 0.2, 0.3]))))
+    assert_batched(
+        as_torch(reading(body, paths=paths, mean=np.array([0.1, 0.2, 0.3])), batch_size=7)
+    )
 
 
 @pytest.mark.parametrize(

@@ -223,10 +223,12 @@ def test_an_image_folder_with_a_broken_file(tmp_path):
         image.save(tmp_path / str(number % 2) / f"{number}.jpg")
     steps = v1.Compose([v1.RandomResizedCrop(9), v1.RandomHorizontalFlip(), v1.ToTensor()])
     folder = torchvision.datasets.ImageFolder(tmp_path, steps)
-    assert_ours(as_torch(folder))
+    assert_ours(as_torch(folder, batch_size=7))
+    seeded = [DataLoader(folder, 7, True, seed=1, vectorize=x) for x in (True, False)]
+    assert_same_history(*map(history, seeded))
     assert_ours(as_torch(stock.Subset(folder, range(3, 19))))
     (tmp_path / "1" / "13.jpg").write_bytes((tmp_path / "1" / "13.jpg").read_bytes()[:-40])
-    as_torch(folder, fails=True)
+    as_torch(folder, batch_size=7, fails=True)
 
 
 @pytest.mark.parametrize("version", [v1, v2])

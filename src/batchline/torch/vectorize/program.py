@@ -62,12 +62,14 @@ class Note:
         heavy: It takes long all the same, so workers help.
         draws: It takes random numbers.
         timeless: It reads data that nothing can change.
+        costly: It takes so long that a spot check is made on a few samples only.
     """
 
     text: str
     heavy: bool = False
     draws: bool = False
     timeless: bool = False
+    costly: bool = False
 
 
 @dataclass

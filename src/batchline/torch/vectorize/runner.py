@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
+from batchline.engine.spec import FEW_SAMPLES
 from batchline.kernels import Indices
 from batchline.sources.base import Source, Work
 from batchline.torch.vectorize import outside
@@ -114,7 +115,10 @@ class Vectorized(Source):
             if self._analyses >= MAX_ANALYSES:
                 raise self._declined("the dataset keeps changing during the epoch")
             self._use(self._analyse())
-        if not identical(batch, default_collate([self._dataset[i] for i in indices.tolist()])):
+        ours = batch
+        if len(indices) > FEW_SAMPLES and any(note.costly for note in self._analysed.notes):
+            ours = run(indices := indices[:FEW_SAMPLES], False)
+        if not identical(ours, default_collate([self._dataset[i] for i in indices.tolist()])):
             raise self._declined("the first batch differs from the one made sample by sample")
         self._analysed.checks.passed(len(indices))
         return batch

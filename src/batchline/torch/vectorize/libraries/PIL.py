@@ -49,7 +49,7 @@ def opened(program: Program, paths: Value, mode: str | None = None) -> Picture:
         raise Declined(f"an image is converted to the mode {mode}")
     read = partial(decode, mode=example.mode, converts=bool(mode))
     turn = take_turn(program, Code(paths.name), lambda path, _: read(path))
-    program.note("decoding images", heavy=True)
+    program.note("decoding images", heavy=True, costly=True)
     return Picture(example, turn, file=None if mode else paths)
 
 

@@ -50,6 +50,7 @@ class Plan:
         holds: Whether its guards still do. Before a batch, a pure one leaves that to `run`.
         still_deferrable: Whether what the deferred operations rely on is as it was.
         draws_in_reading: `run` takes the random numbers that reading the samples would.
+        is_costly: It has no effects but draws, and is best checked on a few samples beforehand.
         is_light: Nothing but the program's own quick steps is run, so that workers would not help.
         irregular: How many of its batches have been finished the slow way.
     """
@@ -64,6 +65,7 @@ class Plan:
     is_light: bool = False
     draws: bool = False
     draws_in_reading: bool = False
+    is_costly: bool = False
     checks: Checks = field(default_factory=Checks)
     irregular: int = 0
 
@@ -134,6 +136,7 @@ class Planner:
             and not (is_large or any(x.heavy for x in notes)),
             draws=any(note.draws for note in notes),
             draws_in_reading=draws_in_reading,
+            is_costly=self._collate_fn is None and any(note.costly for note in notes),
         )
 
     def trace(self) -> Trace | None:

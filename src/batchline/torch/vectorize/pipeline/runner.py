@@ -100,6 +100,11 @@ class Pipeline(BatchProgram):
     def is_checked(self) -> bool:
         return bool(self._kept.plan and not self._kept.plan.checks.is_due)
 
+    @property
+    def wants_trial(self) -> bool:
+        plan = self._kept.plan
+        return bool(plan and plan.is_costly and plan.checks.is_due)
+
     def freeze(self) -> None:
         self._kept, self._frozen = copy.copy(self._kept), True  # other iterators may plan anew
 

@@ -6,12 +6,14 @@ import os
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageFile
+from torch.utils import data as stock
 
-from batchline.torch.vectorize.libraries._decoding import decode
-from batchline.torch.vectorize.libraries._geometry import whole
+from batchline.torch import DataLoader
+from batchline.torch.vectorize.libraries._decoding import _top_of_jpeg, decode
+from batchline.torch.vectorize.libraries._geometry import resized, whole
 from tests.torch.pipelines.checks import as_torch, assert_batched
 from tests.torch.vectorize.checks import dataset
 
@@ -128,6 +130,92 @@ def test_an_image_that_an_opaque_step_needs_keeps_its_info(tmp_path, options, mo
         return np.array(image), image.info['comment']
     """
     assert "a quicker resize" in as_torch(reading(body, paths=[tmp_path / "x.jpg"] * 20)).program
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "Image.open(self.paths[i]).convert('RGB')",
+        "Image.open(self.paths[i]).convert('L').resize((8, 9))",
+        "Image.open(self.paths[i]).resize((8, 9), Image.BILINEAR).resize((30, 9)).convert('L')",
+        "Image.open(self.paths[i]).convert('RGB').resize((8, 9), Image.NEAREST)",
+    ],
+)
+def test_an_opaque_step_gets_the_very_image_that_pillow_gives(paths, steps):
+    paths[3] = paths[3].with_suffix(".png")
+    Image.fromarray(NOISE[0, ..., 0]).save(paths[13])
+    seen = []
+
+    def look(image):
+        seen.append((type(image), vars(image) | {"_im": None}, image.tobytes()))
+
+    data = reading(f"self.look({steps})\nreturn i", paths=paths, look=look)
+    assert "a quicker" in as_torch(data).program
+    assert seen[:60] == seen[60:]
+
+
+def test_an_image_that_only_another_branch_reads_is_still_whole(paths):
+    body = """
+        stored = Image.open(self.paths[i])
+        image = stored.convert('RGB')
+        self.count += 1
+        if self.is_odd:
+            return stored.resize((2, 2)).tobytes() + stored.format.encode()
+        self.is_odd = i == 13
+        return image.resize((3, 3)).tobytes()
+    """
+    ours, theirs = (reading(body, paths=paths, count=0, is_odd=False) for _ in range(2))
+    assert list(DataLoader(ours, 4)) == list(stock.DataLoader(theirs, 4))
+
+
+@given(
+    st.integers(1, 100),
+    st.sampled_from(["L", "RGB"]),
+    st.fixed_dictionaries(
+        {
+            "subsampling": st.integers(0, 2),
+            "progressive": st.booleans(),
+            "restart_marker_rows": st.sampled_from([0, 0, 0, 1]),
+        }
+    ),
+    st.none() | st.tuples(st.floats(0, 0.999), st.binary(max_size=3), st.integers(0, 3000)),
+)
+@settings(max_examples=600)
+@pytest.mark.filterwarnings("ignore")
+def test_the_top_of_a_jpeg_is_pillows_even_if_it_is_damaged(
+    tmp_path_factory, rows, mode, options, damage
+):
+    tall = NOISE[:3, :, :21].reshape(120, 21, 3)
+    Image.fromarray(tall).convert(mode).save(file := io.BytesIO(), "JPEG", **options)
+    data = bytearray(file.getvalue())
+    if damage:
+        share, junk, length = damage
+        start = 300 + int(share * (len(data) - 300))
+        data[start : start + length] = junk.replace(b"\0", b"\xff")
+    (path := tmp_path_factory.getbasetemp() / "tall.jpg").write_bytes(data)
+    try:
+        expected = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))[:rows]
+    except (OSError, SyntaxError) as error:
+        with pytest.raises(type(error)):
+            decode(path, "RGB", True).compute((0, 0, rows, 21))
+    else:
+        assert np.array_equal(decode(path, "RGB", True).compute((0, 0, rows, 21)), expected)
+
+
+@given(st.integers(1, 200), st.floats(0, 1), st.sampled_from([0, 2, 3]))
+def test_the_top_of_a_resized_jpeg(tmp_path_factory, height, share, resample):
+    path, rows = tmp_path_factory.getbasetemp() / "tall.jpg", max(1, int(share * height))
+    Image.fromarray(NOISE[:3].reshape(120, 50, 3)).save(path)
+    expected = np.asarray(Image.open(path).resize((30, height), resample))[:rows]
+    found = resized(decode(path, "RGB", True), height, 30, resample).compute((0, 0, rows, 30))
+    assert np.array_equal(found, expected)
+
+
+def test_only_the_top_of_a_plain_jpeg_is_decoded(paths):
+    pytest.importorskip("simplejpeg")
+    with Image.open(paths[0]) as image:
+        assert _top_of_jpeg(image, paths[0].read_bytes(), "RGB", 10) is not None
 
 
 def test_a_slice_that_cuts_only_later_images(paths):

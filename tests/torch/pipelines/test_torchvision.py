@@ -283,3 +283,25 @@ def test_a_change_inside_a_setting():
         convert.dtype["others"] = torch.float64
         batches.append(facts([*first, *loader]))
     assert batches[0] == batches[1]
+
+
+@pytest.mark.parametrize("version", [v1, v2])
+@pytest.mark.parametrize("first", ["Resize", "RandomResizedCrop", "CenterCrop"])
+def test_files_before_a_users_step(tmp_path, version, first):
+    (tmp_path / "a").mkdir()
+    for number, pixels in enumerate(COLOUR[:12].repeat(4, 1).repeat(4, 2)):
+        image = Image.fromarray(pixels).resize((20, 30) if number % 4 == 3 else (50, 40))
+        image.save(tmp_path / "a" / f"{number}.{'png' if number == 5 else 'jpg'}")
+    seen = []
+
+    def look(image):
+        seen.append((type(image), image.info, image.readonly))
+        return image
+
+    steps = version.Compose([getattr(version, first)((30, 20)), look, version.PILToTensor()])
+    folder = torchvision.datasets.ImageFolder(tmp_path, steps)
+    report = as_torch(folder)
+    assert seen[:36] == seen[36:]
+    assert first == "CenterCrop" or "a quicker default_loader" in report.program
+    (tmp_path / "a" / "7.jpg").write_bytes((tmp_path / "a" / "7.jpg").read_bytes()[:-40])
+    as_torch(folder, fails=True)

@@ -13,8 +13,8 @@ from batchline.pixels import BICUBIC, BILINEAR, NEAREST
 from batchline.torch.vectorize import outside
 from batchline.torch.vectorize.libraries import _geometry as geometry
 from batchline.torch.vectorize.libraries._decoding import decode
+from batchline.torch.vectorize.libraries._passing import convert_one, open_one, resize_one
 from batchline.torch.vectorize.libraries._pictures import Picture, picture_of, take_turn
-from batchline.torch.vectorize.libraries._resizing import resize_one
 from batchline.torch.vectorize.program import Code, Program
 from batchline.torch.vectorize.values import (
     NUMPY_ARRAYS,
@@ -146,5 +146,5 @@ _METHODS: dict[str, Any] = {
     "copy": lambda image: lambda pixels: pixels,
 }
 SUMMARIES = {"open": _open, "fromarray": from_array}
-STAND_INS = {"Image.resize": resize_one}
+STAND_INS = {"open": open_one, "Image.convert": convert_one, "Image.resize": resize_one}
 KEEPERS = {"Image": _keeper}

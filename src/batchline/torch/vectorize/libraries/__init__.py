@@ -5,9 +5,9 @@ has been met, so it may import the package. It has some of these tables:
 
 - `SUMMARIES`: a rule for each function, by its qualified name. A method's rule gets the receiver
   as its first argument.
-- `STAND_INS`: for a function itself, one that does the same, only sooner. It is for calls
+- `STAND_INS`: for a function, or its name, one that does the same, only sooner. It is for calls
   that cannot be batched. Under "Class.method", it is given the receiver first, and must
-  cope with any.
+  cope with any. Some pass on what is `unfinished`.
 - `PLAIN_VERSIONS`: by qualified name, a function that does the same in a way that can be followed.
 - `KEEPERS`: by a class's qualified name, a function that gives the `Keeper` for such examples.
 - `TRANSPARENT`: the names of plain functions whose steps are to be followed like the user's own.
@@ -33,7 +33,10 @@ def summary_of(function: Any) -> Callable[[Program, Call], Value] | None:
 def stand_in_for(function: Any) -> Callable[..., Any] | None:
     package = _package_of(function)
     pairs = _table(package, "STAND_INS").items() if package else ()
-    return next((ours for theirs, ours in pairs if theirs is function), None)
+    by_name = (
+        _look_up("STAND_INS", function) if package and "." not in function.__qualname__ else None
+    )
+    return next((ours for theirs, ours in pairs if theirs is function), by_name)
 
 
 def stand_in_for_method(kind: type, name: str) -> Callable[..., Any] | None:

@@ -1,19 +1,22 @@
 """The pixels that Pillow would give for a file, sooner where that is a plain JPEG."""
 
 import io
+import struct
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import numpy as np
-import simplejpeg
 from PIL import Image
 
 from batchline.kernels import Array
-from batchline.torch.vectorize.libraries._geometry import Later, later
+from batchline.torch.vectorize.libraries._geometry import Later, cut
 from batchline.torch.vectorize.runtime import require
 
 _SAMPLINGS = [[(1, 1)], *([first, (1, 1), (1, 1)] for first in [(1, 1), (2, 1), (2, 2)])]
+_BASELINE_FRAME, _RESTARTS, _SCAN = b"\xff\xc0", b"\xff\xdd\x00\x04", b"\xff\xda\x00"
+_ONLY_ROWS_LEFT = "extraneous bytes before marker 0xd9"
+_UNWRITTEN = 0xA5
 
 
 def decode(path: Any, mode: str, converts: bool) -> Later:
@@ -22,26 +25,35 @@ def decode(path: Any, mode: str, converts: bool) -> Later:
         data = file.read()
     image = Image.open(io.BytesIO(data))
     require(converts or image.mode == mode, "the images differ in mode")
-    shape, found = (image.height, image.width, Image.getmodebands(mode)), list[Array]()
+    shape = image.height, image.width, Image.getmodebands(mode)
+    found: Any = None
+    filled = 0
 
-    def pixels() -> Array:
-        if not found:
-            if (made := _quickly(image, data, mode)) is None:
-                made = pixels_of(image if image.mode == mode else image.convert(mode))
-            found.append(made)
-            require(found[0].shape == shape, "an image changes its size as it is read")
-        return found[0]
+    def upper(rows: int) -> Array:
+        nonlocal found, filled
+        if rows > filled:
+            rows = shape[0] if filled else rows  # so that many crops of one file stay cheap
+            found, filled = quickly(image, data, mode, rows), rows
+            if found is None:
+                found = pixels_of(image if image.mode == mode else image.convert(mode))
+                filled = shape[0]
+            require(found.shape == shape, "an image changes its size as it is read")
+        return found  # type: ignore[no-any-return]
 
-    return later(shape, pixels)
+    return Later(shape, lambda part: cut(upper(part[0] + part[2]), *part), upper)
 
 
-def _quickly(image: Any, data: bytes, mode: str) -> Array | None:
-    """For an image that has been opened from `data`. None if it is for Pillow to decode."""
+def quickly(image: Any, data: bytes, mode: str, rows: int) -> Array | None:
+    """The pixels of an image that was opened from `data`, of which the top `rows` are filled in.
+
+    None if it is for Pillow to decode.
+    """
     if image.format != "JPEG" or mode not in (image.mode, "RGB") or image.mode not in ("L", "RGB"):
         return None
     if [layer[1:3] for layer in image.layer] in _SAMPLINGS and _decoders_agree():
         with suppress(ValueError):  # any damage
-            return _decode_jpeg(data, mode)
+            top = _top_of_jpeg(image, data, mode, rows)
+            return _decode_jpeg(data, mode) if top is None else top
     return None
 
 
@@ -50,23 +62,57 @@ def pixels_of(image: Any) -> Array:
 
 
 def image_of(pixels: Array) -> Any:
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    height, width, channels = pixels.shape
+    mode = "L" if channels == 1 else "RGB"
+    return Image.frombytes(mode, (width, height), np.ascontiguousarray(pixels).data)
 
 
-def _decode_jpeg(data: bytes, mode: str) -> Array:
+def _top_of_jpeg(image: Any, data: bytes, mode: str, rows: int) -> Array | None:
+    """Stops the decoder early, by telling it that the picture ends soon after `rows`.
+
+    It writes those rows, skips to the end of the file, and complains of the bytes that it skipped.
+    Any other complaint is damage. None where this would not work, or would gain nothing.
+    """
+    (width, height), bands = image.size, len(image.layer)
+    rows += 2 + rows % 2  # a row's colours are blended with those of the next
+    frame = _BASELINE_FRAME + struct.pack(">HBHH", 8 + 3 * bands, 8, height, width)
+    if rows + 8 > height or (at := data.find(frame)) < 0:
+        return None
+    if data.find(_RESTARTS, 0, data.find(_SCAN, at)) >= 0:
+        return None
+    patched = bytearray(data)
+    struct.pack_into(">H", patched, at + 5, rows)
+    pixels = np.empty((height, width, Image.getmodebands(mode)), np.uint8)
+    pixels[rows - 1] = _UNWRITTEN
+    try:
+        _decode_jpeg(patched, mode, pixels[:rows])
+    except ValueError as complaint:
+        if _ONLY_ROWS_LEFT not in str(complaint):
+            return None
+    return pixels if (pixels[rows - 1] != _UNWRITTEN).any() else None
+
+
+def _decode_jpeg(data: bytes | bytearray, mode: str, out: Array | None = None) -> Array:
+    import simplejpeg
+
     space = "RGB" if mode == "RGB" else "GRAY"
     pixels: Array = simplejpeg.decode_jpeg(
-        data, space, fastdct=False, fastupsample=False, strict=True
+        data, space, fastdct=False, fastupsample=False, strict=True, buffer=out
     )
     return pixels
 
 
 @cache
 def _decoders_agree() -> bool:
-    """Pillow may have been built with another libjpeg, which rounds in other ways."""
-    noise = np.random.default_rng(0).integers(0, 256, (19, 21, 3), np.uint8)
+    """simplejpeg is optional, and Pillow's libjpeg may be one that rounds in other ways."""
+    noise = np.random.default_rng(0).integers(0, 256, (43, 21, 3), np.uint8)
     for subsampling in range(3):
         Image.fromarray(noise).save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
-        if not np.array_equal(_decode_jpeg(file.getvalue(), "RGB"), np.asarray(Image.open(file))):
+        data, expected = file.getvalue(), np.asarray(image := Image.open(file))
+        try:
+            found, top = _decode_jpeg(data, "RGB"), _top_of_jpeg(image, data, "RGB", 16)
+        except ImportError:
+            return False
+        if (found != expected).any() or (top is not None and (top[:16] != expected[:16]).any()):
             return False
     return True

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from batchline import pixels as kernels
 from batchline.kernels import Array
 from batchline.torch.vectorize.runtime import require
+
+_FILTER_REACH = 2  # the bicubic one's, in pixels of the smaller picture
 
 Margins = tuple[int, int, int, int]
 """Left, top, right and bottom."""
@@ -23,33 +26,38 @@ class Later(NamedTuple):
 
     Attributes:
         compute: Gives a part of it. A resize works out no more than that.
+        upper: Gives all of it, but with only so many rows filled in, if that is quicker.
     """
 
     shape: tuple[int, int, int]
     compute: Callable[[Window], Array]
+    upper: Callable[[int], Array] | None = None
 
 
 def whole(picture: Any) -> Array:
     return picture.compute((0, 0, *picture.shape[:2])) if type(picture) is Later else picture
 
 
-def later(shape: tuple[int, int, int], make: Callable[[], Array]) -> Later:
-    return Later(shape, lambda window: cut(make(), *window))
-
-
 def resized(picture: Any, height: int, width: int, resample: int) -> Any:
     require(height > 0 and width > 0, "a picture is resized to nothing")
     if picture.shape[:2] == (height, width):
         return picture
-    return Later(
-        (height, width, picture.shape[2]),
-        lambda window: kernels.resize(whole(picture), (height, width), resample, window),
-    )
+
+    def compute(window: Window) -> Array:
+        if upper := getattr(picture, "upper", None):
+            rows = picture.shape[0]
+            reach = _FILTER_REACH * max(rows / height, 1)
+            source = upper(min(rows, ceil((window[0] + window[2]) * rows / height + reach)))
+        else:
+            source = whole(picture)
+        return kernels.resize(source, (height, width), resample, window)
+
+    return Later((height, width, picture.shape[2]), compute)
 
 
 def flipped(picture: Any, axes: tuple[slice, ...]) -> Any:
     if type(picture) is Later:
-        return later(picture.shape, lambda: whole(picture)[axes])
+        return Later(picture.shape, lambda window: cut(whole(picture)[axes], *window))
     return picture[axes]
 
 

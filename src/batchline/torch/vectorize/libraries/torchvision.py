@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
 from itertools import chain
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from batchline.generators import global_generators, preserved_globals
 from batchline.introspection import is_unpatched
@@ -20,6 +22,7 @@ from batchline.torch.vectorize.libraries import _geometry as geometry
 from batchline.torch.vectorize.libraries import _transforms as moves
 from batchline.torch.vectorize.libraries._decoding import image_of, pixels_of
 from batchline.torch.vectorize.libraries._draws import Draws
+from batchline.torch.vectorize.libraries._passing import load_one, transform_one
 from batchline.torch.vectorize.libraries._pictures import (
     Move,
     Picture,
@@ -28,8 +31,8 @@ from batchline.torch.vectorize.libraries._pictures import (
     take_turn,
     tried,
 )
-from batchline.torch.vectorize.libraries._resizing import resizing_quickly
 from batchline.torch.vectorize.program import Program
+from batchline.torch.vectorize.unfinished import passes_on
 from batchline.torch.vectorize.values import (
     Call,
     Declined,
@@ -233,6 +236,19 @@ def _is_own(function: Value) -> bool:
     return summary_of(example_of(function)) is _load
 
 
+def _standing_in_for(name: str) -> Any:
+    @passes_on
+    def load(path: Any) -> Any:
+        folder = sys.modules["torchvision.datasets.folder"]
+        is_pillows = sys.modules["torchvision"].get_image_backend() == "PIL"
+        if is_pillows and summary_of(folder.pil_loader) is _load and summary_of(Image.open):
+            with suppress(Exception):  # the real one raises in its own words
+                return load_one(path)
+        return getattr(folder, name)(path)
+
+    return load
+
+
 def _compose(self: Any, picture: Any) -> Any:
     for transform in self.transforms:
         picture = transform(picture)
@@ -251,6 +267,11 @@ SUMMARIES = {
     "default_loader": _load,
     "pil_loader": _load,
 }
-STAND_INS = {f"{name}.__call__": resizing_quickly for name in ("Resize", "RandomResizedCrop")}
+STAND_INS = {
+    "Resize.__call__": transform_one,
+    "RandomResizedCrop.__call__": transform_one,
+    "default_loader": _standing_in_for("default_loader"),
+    "pil_loader": _standing_in_for("pil_loader"),
+}
 PLAIN_VERSIONS = {"Compose.forward": _compose}
 TRANSPARENT = {"Compose.__call__", "Lambda.__call__"}

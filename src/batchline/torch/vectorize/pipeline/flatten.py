@@ -93,13 +93,16 @@ class Flattener:
         kind = type_of(self.lookahead.value(owner)) if self.lookahead.knows(owner) else object
         if stand_in := libraries.stand_in_for_method(kind, method or "__call__"):
             quick = f"{self.trace.hold(stand_in)}({owner}, {listed})"
-            op.stand_in, self.is_promising = StandIn(method or kind.__name__, quick), True
+            passes = hasattr(stand_in, "passes_on")
+            op.stand_in = StandIn(method or kind.__name__, quick, None, passes, passes)
+            self.is_promising = True
         if self.lookahead.is_fixed(callee):
             target = example_of(self.lookahead.value(callee))
             if stand_in := libraries.stand_in_for(target):
                 ours, theirs = map(self.trace.hold, (stand_in, target))
                 quick = f"({ours} if {callee} is {theirs} else {callee})({listed})"
-                op.stand_in = StandIn(target.__name__, quick, getattr(stand_in, "needs", None))
+                needs, passes = getattr(stand_in, "needs", None), hasattr(stand_in, "passes_on")
+                op.stand_in = StandIn(target.__name__, quick, needs, passes)
             with suppress(Declined):
                 while found := analysis.callee(Program(), target):
                     target = found[0]

@@ -21,6 +21,7 @@ from batchline.torch.vectorize.pipeline.trace import (
     leave_unless,
 )
 from batchline.torch.vectorize.program import Note
+from batchline.torch.vectorize.unfinished import finished
 from batchline.torch.vectorize.values import Declined
 
 Read = Callable[[Callable[[Any], Any]], list[Any]]
@@ -68,7 +69,7 @@ class Split:
                 with suppress(Declined):
                     self._shortcuts[op], program = for_one(op, guesses, example)
                     self.programs.append(program)
-        quicker = (x.stand_in for x in trace.ops if x not in self._deferred and _gains(x, example))
+        quicker = (op.stand_in for op in trace.ops if self._gains(op, example))
         self.notes = [Note(f"a quicker {each.name}") for each in quicker if each]
         self.notes += ahead.program.notes if ahead.reads else []
         self.notes += [Note(f"{x.text}, a text at a time") for p in self.programs for x in p.notes]
@@ -90,7 +91,23 @@ class Split:
             return check + [f"{name} = {expression}" for name, expression in plan.kept.items()]
         if read := self._shortcuts.get(op):
             return [f"{op.left} = {read.answer} if {read.condition} else {op.expression}"]
+        if op.stand_in and self._is_passed_on(op):
+            return [f"{op.left} = {op.stand_in.expression}"]
         return [op.quick_text]
+
+    def _is_passed_on(self, op: Op) -> bool:
+        """Whether the only reader of its result is a stand-in that takes what is unfinished."""
+        readers = [each for each in self._trace.ops if op.left in each.reads]
+        if len(readers) != 1 or op.left == self._trace.result or readers[0] in self._deferred:
+            return False
+        return bool(readers[0].stand_in and readers[0].stand_in.takes_unfinished)
+
+    def _gains(self, op: Op, example: Variables) -> bool:
+        if not (stand_in := op.stand_in) or op in self._deferred:
+            return False
+        if stand_in.gives_unfinished and not stand_in.takes_unfinished:
+            return self._is_passed_on(op)
+        return not stand_in.needs or any(type(example.get(x)) is stand_in.needs for x in op.reads)
 
     def quickly(self, read: Read, rows: Indices | None) -> Harvest:
         step, ready = self._step, self._ahead(rows)
@@ -107,7 +124,9 @@ class Split:
                 return row
             has_left = True
             done[:] = map(self._sample_of, done)
-            return self._resume(row.variables, row.position)
+            return self._resume(
+                {name: finished(x) for name, x in row.variables.items()}, row.position
+            )
 
         found = read(get)
         if has_left:
@@ -154,8 +173,3 @@ class Split:
                 variables.update({name: evaluate(copy) for name, copy in plan.kept.items()})
             else:
                 harvest.rows = None
-
-
-def _gains(op: Op, example: Variables) -> bool:
-    needs = op.stand_in and op.stand_in.needs
-    return not needs or any(type(example.get(name)) is needs for name in op.reads)

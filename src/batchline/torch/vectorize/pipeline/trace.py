@@ -12,6 +12,8 @@ from functools import cached_property, lru_cache, partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple, TypeAlias
 
+from batchline.torch.vectorize.unfinished import finished
+
 Variables: TypeAlias = dict[str, Any]
 
 ARGUMENT = "t0"
@@ -29,11 +31,15 @@ class StandIn(NamedTuple):
 
     Attributes:
         needs: The type of first argument for which it is quicker, if there is only one.
+        gives_unfinished: Whether its result may be `Unfinished`.
+        takes_unfinished: Whether an argument may be.
     """
 
     name: str
     expression: str
     needs: type | None = None
+    gives_unfinished: bool = False
+    takes_unfinished: bool = False
 
 
 @dataclass(eq=False)
@@ -63,7 +69,12 @@ class Op:
 
     @property
     def quick_text(self) -> str:
-        return f"{self.left} = {self.stand_in.expression}" if self.stand_in else self.text
+        if not self.stand_in:
+            return self.text
+        quick = self.stand_in.expression
+        return f"{self.left} = " + (
+            f"finished({quick})" if self.stand_in.gives_unfinished else quick
+        )
 
     @property
     def left(self) -> str:
@@ -111,7 +122,9 @@ class Trace:
 
     place: Place
     ops: list[Op] = field(default_factory=list)
-    objects: dict[str, Any] = field(default_factory=lambda: {"Exit": Exit, "same": same})
+    objects: dict[str, Any] = field(
+        default_factory=lambda: {"Exit": Exit, "same": same, "finished": finished}
+    )
     result: str = ARGUMENT
     _count: int = 0
 

@@ -218,6 +218,35 @@ def test_only_the_top_of_a_plain_jpeg_is_decoded(paths):
         assert _top_of_jpeg(image, paths[0].read_bytes(), "RGB", 10) is not None
 
 
+BLOCKS = [
+    "with Image.open(self.paths[i]) as image:",
+    "with open(self.paths[i], 'rb') as file, Image.open(file) as image:",
+    "with open(self.paths[i], mode='rb') as file:\n    image = Image.open(file)",
+]
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("inside", ["convert('RGB')", "resize((9, 9))"])
+def test_a_file_that_is_opened_in_a_block(paths, block, inside):
+    body = f"{block}\n    image = image.{inside}\nreturn np.array(image.resize((5, 6)))"
+    assert_batched(as_torch(reading(body, paths=paths)))
+    paths[13].unlink()
+    as_torch(reading(body, paths=paths), shuffle=False, fails=True)
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_an_image_whose_file_has_been_closed_is_not_read(paths, block):
+    body = f"{block}\n    pass\nreturn np.array(image.resize((5, 6)))"
+    as_torch(reading(body, paths=paths), fails=True)
+
+
+@pytest.mark.parametrize("inside", ["return i", "return file.read(3)", "return file.name"])
+def test_other_uses_of_an_open_file_are_opaque(paths, inside):
+    paths[13].unlink()
+    body = f"with open(self.paths[i], 'rb') as file:\n    {inside}"
+    as_torch(reading(body, paths=[*map(str, paths)]), shuffle=False, fails=True)
+
+
 def test_a_slice_that_cuts_only_later_images(paths):
     body = "x = np.array(Image.open(self.paths[19 - i]))[:30]\n"
     body += "return np.array(Image.fromarray(x).resize((5, 5)))"

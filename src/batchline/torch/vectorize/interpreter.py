@@ -11,13 +11,16 @@ from typing import Any, Protocol
 
 from batchline.introspection import is_library_file
 from batchline.torch.vectorize import containers, loops, outside
+from batchline.torch.vectorize.binary_files import opens
 from batchline.torch.vectorize.program import Program
 from batchline.torch.vectorize.values import (
     NUMBERS,
+    Call,
     Closure,
     Declined,
     Each,
     Fixed,
+    Foreign,
     Lazy,
     Record,
     Spread,
@@ -187,6 +190,27 @@ class Interpreter:
     def _on_assert(self, node: ast.Assert) -> None:
         if not self.test(node.test, is_check=True):
             raise Declined("an assertion fails for the first sample")
+
+    def _on_with(self, node: ast.With) -> tuple[Value] | None:
+        opened = []
+        for item in node.items:
+            opened.append(value := self._subject(item.context_expr))
+            if not isinstance(value, Foreign):
+                raise Declined(f"`with {ast.unparse(item.context_expr)}` is not supported")
+            if item.optional_vars:
+                self._assign(item.optional_vars, value)
+        returned = self.run(node.body)
+        for value in reversed(opened):
+            value.close(self._program)
+        return returned
+
+    def _subject(self, node: ast.expr) -> Value:
+        """Only a `with` block may open a file, since its end shows whether anything has read it."""
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+            function = self.visit(node.func)
+            if isinstance(function, Fixed) and function.example is open:
+                return opens(Call(open, (*self._parts(node.args),), self._options(node)))
+        return self.visit(node)
 
     def _on_for(self, node: ast.For) -> tuple[Value] | None:
         if isinstance(source := self.visit(node.iter), Each):

@@ -136,6 +136,10 @@ class Foreign(Varying):
     def rows(self, program: Any) -> ArrayRows:
         raise NotImplementedError
 
+    def close(self, program: Any) -> None:
+        """What the end of a `with` block does to it."""
+        raise Declined("it is the subject of a `with` block")
+
 
 @dataclass(eq=False)
 class Each:

@@ -1,5 +1,6 @@
 """Pillow: opening files, wrapping arrays, and the methods that only move pixels."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import PosixPath
 from typing import Any
@@ -11,6 +12,7 @@ from batchline import pixels as kernels
 from batchline.introspection import is_unpatched
 from batchline.pixels import BICUBIC, BILINEAR, NEAREST
 from batchline.torch.vectorize import outside
+from batchline.torch.vectorize.binary_files import BinaryFile
 from batchline.torch.vectorize.libraries import _geometry as geometry
 from batchline.torch.vectorize.libraries._decoding import decode
 from batchline.torch.vectorize.libraries._passing import convert_one, open_one, resize_one
@@ -56,7 +58,9 @@ def opened(program: Program, paths: Value, mode: str | None = None) -> Picture:
 def _open(program: Program, call: Call) -> Picture:
     if len(call.args) != 1 or call.options:
         raise Declined("an image is opened with options")
-    return opened(program, call.args[0])
+    if not isinstance(file := call.args[0], BinaryFile):
+        return opened(program, file)
+    return file.read_by(partial(opened, program))
 
 
 def from_array(program: Program, call: Call) -> Picture:
@@ -99,7 +103,8 @@ def method(program: Program, call: Call) -> Picture:
     require_plain_mode(picture, allows_palette=name != "convert")
     example = getattr(picture.example, name)(*args, **options)
     move = _METHODS[name](picture.example, *args, **options)
-    return picture.moved(program, example, lambda pixels, _: move(pixels))  # type: ignore[no-any-return]
+    made: Picture = picture.moved(program, example, lambda pixels, _: move(pixels))
+    return replace(made, memory=object())  # which outlives the file
 
 
 def require_plain_mode(picture: Picture, allows_palette: bool = False) -> None:

@@ -82,12 +82,17 @@ class Picture(Foreign):
 
     def require_unedited(self, program: Program) -> None:
         if program.remembers(self.memory):
-            raise Declined("a picture is used after a transform has edited it in place")
+            raise Declined("a picture is used after it has been closed, or edited in place")
 
     def edited(self, program: Program) -> "Picture":
         """From here on, any other picture that may share its memory is out of date."""
         program.once(self.memory, object)
         return replace(self, memory=object())
+
+    def close(self, program: Program) -> None:
+        if not self.file:
+            super().close(program)
+        self.edited(program)
 
     @property
     def table(self) -> Array:

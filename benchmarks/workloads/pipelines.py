@@ -156,6 +156,13 @@ def main(scratch: Path) -> None:
             record(f"{title}, two workers each", "µs a batch", figures, speedups={"torch": 2})
             share = {"batchline": share_beside_decoding(arguments)}
             record(f"{title}: time beside decoding", "%", share, at_most=25)
+        if name == "folder_evaluation":
+            loaders = {
+                key: DataLoader(**workers, **lasting, executor=kind)
+                for key, kind in [("batchline", "auto"), ("on threads", "threads")]
+            }
+            figures = race({key: epoch(loader, 2) for key, loader in loaders.items()}, rounds=7)
+            record(f"{title}, two workers", "µs a batch", figures, speedups={"on threads": 1})
         analyses[title] = analysis_ms(arguments)
         print(f"  analysis: {analyses[title]:.1f} ms")
     median = {"batchline": 100 / statistics.median(speedups), "torch": 100}

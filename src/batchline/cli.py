@@ -1,4 +1,4 @@
-"""The command line: `batchline inspect` and `batchline convert`."""
+"""The command line: `batchline run`, `batchline inspect` and `batchline convert`."""
 
 import argparse
 import dataclasses
@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from batchline.errors import whole_number
 from batchline.files.base import Options, excerpt, printable
 from batchline.files.formats import FORMATS, find_files, format_by_name
+from batchline.running import run
 
 BAR_WIDTH = 30
 FILES_SHOWN = 5
@@ -40,6 +41,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _complain("error", ". ".join([str(error) or repr(error), *getattr(error, "__notes__", ())]))
         return 1
     return 0
+
+
+def _run_program(given: argparse.Namespace) -> NoReturn:
+    program = given.program[given.program[:1] == ["--"] :]
+    if not program:
+        raise ValueError("name a script to run, or a module after -m")
+    run(["-m"] * given.module + program, check=given.check, report=given.report)
 
 
 def _inspect(given: argparse.Namespace) -> Iterator[str]:
@@ -161,8 +169,21 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="batchline", description="Look into data files, and convert them.")
+    about = "Speed up a training program, look into data files, and convert them."
+    parser = _Parser(prog="batchline", description=about)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    about = "run a Python program, with batchline in the place of torch's DataLoader"
+    usage = "%(prog)s [--check] [--report] (SCRIPT | -m MODULE) [ARGS ...]"
+    program = commands.add_parser(
+        "run", help=about, description=about, usage=usage, allow_abbrev=False
+    )
+    add = program.add_argument
+    add("--check", action="store_true", help="make batches torch's way too; stop if one differs")
+    add("--report", action="store_true", help="print each loader's report at exit")
+    add("-m", dest="module", action="store_true", help="the program is a module")
+    add("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    program.set_defaults(command=_run_program)
 
     about = "show what was detected, the columns, missing values, lengths and padding"
     inspect = commands.add_parser("inspect", help=about, description=about)

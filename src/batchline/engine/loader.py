@@ -326,6 +326,12 @@ def progress_of(loader: Loader) -> Progress:
     return loader._progress
 
 
+def reporter_of(loader: Loader) -> Callable[[], Report]:
+    """Gives its report, even once it is gone. This keeps neither data nor workers alive."""
+    alive, monitor = weakref.ref(loader), loader._loader_monitor
+    return lambda: monitor.report if (found := alive()) is None else Loader.report(found)
+
+
 def cycle_over(loader: Loader, epochs: Iterable[Any] | None = None) -> Iterator[Any]:
     """Iterate without end over `epochs`, which wraps `loader`, or else over its own batches."""
     try:

@@ -366,3 +366,18 @@ def copy_reading(loader: DataLoader[T_co], model: stock.DataLoader[Any]) -> Data
     names = ("sampler", "batch_sampler", "batch_size", "drop_last", "generator")
     vars(ours).update({name: getattr(model, name) for name in names}, dataset=dataset)
     return ours
+
+
+# What `install` may ask.
+
+
+def is_plain(loader: DataLoader[Any]) -> bool:
+    """Whether it is to give just what torch's loader would."""
+    return loader._is_plain() and loader._options.on_error == "raise"
+
+
+def adopt_samplers(loader: DataLoader[Any]) -> None:
+    """Have a loader that was given a stock one's attributes take its samplers for its own."""
+    is_torchs = loader.batch_size is not None and type(loader.batch_sampler) is stock.BatchSampler
+    loader._torchs_batcher = loader.batch_sampler if is_torchs else None
+    loader._torchs_shuffle = loader.sampler if type(loader.sampler) is stock.RandomSampler else None

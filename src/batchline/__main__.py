@@ -1,0 +1,7 @@
+"""`python -m batchline`, which is the `batchline` command."""
+
+import sys
+
+from batchline.cli import main
+
+sys.exit(main())

@@ -161,7 +161,8 @@ def test_an_image_that_only_another_branch_reads_is_still_whole(paths):
         image = stored.convert('RGB')
         self.count += 1
         if self.is_odd:
-            return stored.resize((2, 2)).tobytes() + stored.format.encode()
+            stored.thumbnail((4, 4))  # which decodes in another way, if it has yet to
+            return stored.tobytes() + stored.format.encode()
         self.is_odd = i == 13
         return image.resize((3, 3)).tobytes()
     """
@@ -245,6 +246,14 @@ def test_other_uses_of_an_open_file_are_opaque(paths, inside):
     paths[13].unlink()
     body = f"with open(self.paths[i], 'rb') as file:\n    {inside}"
     as_torch(reading(body, paths=[*map(str, paths)]), shuffle=False, fails=True)
+
+
+def test_a_cut_file_of_a_format_that_seeks_from_its_end(paths, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    Image.fromarray(NOISE[0, ..., 0]).save(file := io.BytesIO(), "PCX")
+    paths[13].write_bytes(file.getvalue()[:500])
+    body = "return np.array(Image.open(self.paths[i]).convert('RGB').resize((6, 6)))"
+    as_torch(reading(body, paths=paths), shuffle=False, fails=None)
 
 
 def test_a_slice_that_cuts_only_later_images(paths):

@@ -305,3 +305,10 @@ def test_files_before_a_users_step(tmp_path, version, first):
     assert first == "CenterCrop" or "a quicker default_loader" in report.program
     (tmp_path / "a" / "7.jpg").write_bytes((tmp_path / "a" / "7.jpg").read_bytes()[:-40])
     as_torch(folder, fails=True)
+
+
+def test_a_hook_on_a_resize_sees_a_real_image():
+    seen, resize = set(), v1.Resize((30, 20))
+    resize.register_forward_pre_hook(lambda _, inputs: seen.add(type(inputs[0])))
+    as_torch(over(COLOUR.repeat(12, 1).repeat(12, 2), (resize, v1.PILToTensor()), v1))
+    assert seen == {Image.Image}

@@ -108,10 +108,15 @@ def callee(program: Program, target: Any) -> tuple[Any, tuple[Any, ...], dict[st
     return None
 
 
+def hooks_of(module: Any) -> list[Any]:
+    """The dicts of all those that a call of an `nn.Module` would run."""
+    hooks = [getattr(module, name) for name in _HOOKS]
+    return hooks + [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
+
+
 def _forward(program: Program, module: Any) -> Any:
     """What calling an `nn.Module` comes to, while there are no hooks."""
-    hooks = [getattr(module, name) for name in _HOOKS]
-    hooks += [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
+    hooks = hooks_of(module)
     if any(hooks) or module._compiled_call_impl or not is_unpatched(type(module), "_call_impl"):
         raise Declined("a module has hooks, or is compiled")
     for registered in hooks:

@@ -7,7 +7,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Unfinished:
-    """Stands for an object. It has one reader at most, which is a stand-in that `passes_on`."""
+    """Stands for an object. While a trace's conditions hold, its one reader is a stand-in.
+
+    Once one fails, any code may read it, so it can still be finished after it has been read.
+    """
 
     def finished(self) -> Any:
         raise NotImplementedError

@@ -16,14 +16,15 @@ from batchline.torch.vectorize.runtime import require
 _SAMPLINGS = [[(1, 1)], *([first, (1, 1), (1, 1)] for first in [(1, 1), (2, 1), (2, 2)])]
 _BASELINE_FRAME, _RESTARTS, _SCAN = b"\xff\xc0", b"\xff\xdd\x00\x04", b"\xff\xda\x00"
 _ONLY_ROWS_LEFT = "extraneous bytes before marker 0xd9"
+_SIGNATURES = b"\xff\xd8", b"\x89PNG"
 _UNWRITTEN = 0xA5
 
 
 def decode(path: Any, mode: str, converts: bool) -> Later:
-    """`Image.open(path)`, which has `mode` or is converted to it. Only the header is read now."""
+    """`Image.open(path)`, which has `mode` or is converted to it."""
     with open(path, "rb", buffering=0) as file:
         data = file.read()
-    image = Image.open(io.BytesIO(data))
+    image = open_bytes(data) or _loaded(path)
     require(converts or image.mode == mode, "the images differ in mode")
     shape = image.height, image.width, Image.getmodebands(mode)
     found: Any = None
@@ -41,6 +42,16 @@ def decode(path: Any, mode: str, converts: bool) -> Later:
         return found  # type: ignore[no-any-return]
 
     return Later(shape, lambda part: cut(upper(part[0] + part[2]), *part), upper)
+
+
+def open_bytes(data: bytes) -> Any:
+    """None for the formats that Pillow may read in another way from memory than from a file."""
+    return Image.open(io.BytesIO(data)) if data.startswith(_SIGNATURES) else None
+
+
+def _loaded(path: Any) -> Any:
+    with Image.open(path) as image:
+        return image.copy()
 
 
 def quickly(image: Any, data: bytes, mode: str, rows: int) -> Array | None:

@@ -3,7 +3,6 @@
 Between two of them the pixels stay in an array, and only the last makes a real image.
 """
 
-import io
 from typing import Any
 
 from PIL import Image
@@ -14,7 +13,8 @@ from batchline import pixels as kernels
 from batchline.introspection import is_unpatched
 from batchline.kernels import Array
 from batchline.pixels import BICUBIC, BILINEAR
-from batchline.torch.vectorize.libraries._decoding import image_of, pixels_of, quickly
+from batchline.torch.vectorize.libraries._decoding import image_of, open_bytes, pixels_of, quickly
+from batchline.torch.vectorize.outside import hooks_of
 from batchline.torch.vectorize.unfinished import Unfinished, finished, passes_on
 
 _LARGE_PIXELS = 100 * 100  # below which copying the pixels costs what our resize saves
@@ -26,15 +26,27 @@ class _Opened(Unfinished):
     """What `Image.open` has just given, and nobody else holds."""
 
     def __init__(self, image: Any) -> None:
-        self.image, self._is_ours = image, True
+        self._image, self._is_ours, self._counts_as_loaded = image, True, False
+
+    def converted(self, mode: Any = None) -> "_Pixels | None":
+        """None if it is for Pillow to do."""
+        if type(image := self._image) is not JpegImageFile:
+            return None
+        file: Any = image.fp
+        file.seek(0)
+        pixels = _converted(image, file.read(), mode or image.mode)
+        self._counts_as_loaded = pixels is not None
+        return pixels
 
     def finished(self) -> Any:
         self._is_ours = False
-        return self.image
+        if self._counts_as_loaded:
+            self._image.load()
+        return self._image
 
     def __del__(self) -> None:
         if self._is_ours:
-            self.image.close()
+            self._image.close()
 
 
 class _Pixels(Image.Image, Unfinished):
@@ -84,29 +96,23 @@ def _resize_settings(size: Any = None, resample: Any = None, *args: Any, **optio
     return None
 
 
-def _for_resizing(image: Any) -> Any:
-    """Its `_Pixels`, where our kernel may do the work and that pays. Otherwise the real image."""
-    if not (is_unpatched(Image.Image, "resize") and is_unpatched(Image.Image, "crop")):
-        return finished(image)
-    if type(image) is _Opened:
-        image = _converted(image.image, image.image.mode) or image.image
+def _can_resize() -> bool:
+    return is_unpatched(Image.Image, "resize", "crop")
+
+
+def _as_pixels(image: Any) -> Any:
+    """Its `_Pixels` where that pays, and otherwise itself."""
     is_plain = type(image) in _PLAIN_CLASSES and image.mode in ("L", "RGB")
     if is_plain and image.width * image.height >= _LARGE_PIXELS:
         return _Pixels(pixels_of(image), image.info)
     return image
 
 
-def _converted(image: Any, mode: Any, data: bytes | None = None) -> _Pixels | None:
-    """For an image that has only been opened. None if it is for Pillow to convert."""
-    if type(image) is not JpegImageFile or not is_unpatched(Image.Image, "convert"):
-        return None
-    if data is None:
-        file: Any = image.fp
-        file.seek(0)
-        data = file.read()
-    if (pixels := quickly(image, data, mode, image.height)) is None:
-        return None
-    return _Pixels(pixels, image.info)
+def _converted(image: Any, data: bytes, mode: Any) -> _Pixels | None:
+    pixels = (
+        quickly(image, data, mode, image.height) if is_unpatched(Image.Image, "convert") else None
+    )
+    return None if pixels is None else _Pixels(pixels, image.info)
 
 
 @passes_on
@@ -116,25 +122,26 @@ def open_one(*args: Any, **options: Any) -> Any:
 
 
 def load_one(path: Any) -> Any:
-    """The file as RGB."""
+    """A JPEG or a PNG file as RGB, and None for any other."""
     with open(path, "rb") as file:
         data = file.read()
-    image = Image.open(io.BytesIO(data))
-    return _converted(image, "RGB", data) or image.convert("RGB")
+    image = open_bytes(data)
+    return image and (_converted(image, data, "RGB") or image.convert("RGB"))
 
 
 @passes_on
 def convert_one(image: Any, /, *args: Any, **options: Any) -> Any:
     is_plain = type(image) is _Opened and len(args) == 1 and not options
-    if is_plain and (pixels := _converted(image.image, args[0])):
-        return pixels
-    return finished(image).convert(*args, **options)
+    return (is_plain and image.converted(*args)) or finished(image).convert(*args, **options)
 
 
 @passes_on
 def resize_one(image: Any, /, *args: Any, **options: Any) -> Any:
-    is_ours = _resize_settings(*args, **options)
-    return (_for_resizing(image) if is_ours else finished(image)).resize(*args, **options)
+    if not (_resize_settings(*args, **options) and _can_resize()):
+        return finished(image).resize(*args, **options)
+    if type(image) is _Opened:
+        image = image.converted() or image.finished()
+    return _as_pixels(image).resize(*args, **options)
 
 
 @passes_on
@@ -142,7 +149,9 @@ def transform_one(transform: Any, /, *args: Any, **options: Any) -> Any:
     """For torchvision's transforms that do no more to an image than to crop and resize it."""
     kind = type(transform)
     is_known = kind.__name__ in _RESIZING_TRANSFORMS and kind.__module__.startswith("torchvision.")
-    if not is_known or len(args) != 1 or options:
+    # A file's image is left alone, since the transform might not have loaded it.
+    is_plain = len(args) == 1 and type(args[0]) in (Image.Image, _Pixels) and not options
+    if not (is_known and is_plain and _can_resize()) or any(hooks_of(transform)):
         return transform(*map(finished, args), **{key: finished(x) for key, x in options.items()})
-    made = transform(given := _for_resizing(args[0]))
+    made = transform(given := _as_pixels(args[0]))
     return args[0] if made is given else made

@@ -243,7 +243,8 @@ def _standing_in_for(name: str) -> Any:
         is_pillows = sys.modules["torchvision"].get_image_backend() == "PIL"
         if is_pillows and summary_of(folder.pil_loader) is _load and summary_of(Image.open):
             with suppress(Exception):  # the real one raises in its own words
-                return load_one(path)
+                if image := load_one(path):
+                    return image
         return getattr(folder, name)(path)
 
     return load

@@ -9,6 +9,7 @@ nav:
   - index.md
   - getting-started.md
   - migrating.md
+  - no-edit.md
   - vectorize.md
   - sequences.md
   - samplers.md

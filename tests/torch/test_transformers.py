@@ -1,17 +1,19 @@
 """The transformers Trainer, on one process and two, with a tiny model built from its config."""
 
 import random
+import warnings
 from functools import partial
 
 import datasets
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 
 import batchline as bl
 from batchline.torch import DataLoader, collate
-from batchline.torch.transformers import Trainer
+from batchline.torch.transformers import Seq2SeqTrainer, Trainer
 from tests.helpers import assert_same
 from tests.torch.ranks import Place, Ranks, from_all_ranks
 from tests.torch.test_accelerate import leave_no_state  # noqa: F401
@@ -35,6 +37,22 @@ CONFIG = {
     "num_attention_heads": 1,
     "max_position_embeddings": 4,
 }
+T5_CONFIG = {
+    "vocab_size": 32,
+    "d_model": 8,
+    "d_kv": 4,
+    "d_ff": 8,
+    "num_layers": 1,
+    "num_heads": 1,
+    "decoder_start_token_id": 0,
+    "dropout_rate": 0.0,
+}
+HAS_STRATEGIES = hasattr(transformers.TrainingArguments, "train_sampling_strategy")
+BY_LENGTH = (
+    {"train_sampling_strategy": "group_by_length"} if HAS_STRATEGIES else {"group_by_length": True}
+)
+REBALANCED = ["rebalanced"] * hasattr(transformers.trainer_pt_utils, "BatchRebalanceSampler")
+IN_ORDER = {"shuffle": False}
 
 
 class Augmented(torch.utils.data.Dataset):
@@ -49,6 +67,19 @@ class Augmented(torch.utils.data.Dataset):
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return (Augmented()[row] for row in range(10))
+
+
+class Rotating(torch.utils.data.Sampler):
+    """Each pass starts one row further on, so a resume must make up for the earlier ones."""
+
+    start = 0
+
+    def __len__(self):
+        return ROWS
+
+    def __iter__(self):
+        self.start += 1
+        return iter(np.roll(np.arange(ROWS), self.start).tolist())
 
 
 class Counted(bl.Source):
@@ -68,9 +99,14 @@ def trainer_for(
 ):
     """A trainer whose `seen` lists what its model is called with."""
     torch.manual_seed(0)
-    model = getattr(transformers, f"BertFor{task}")(transformers.BertConfig(**CONFIG))
+    if issubclass(kind, transformers.Seq2SeqTrainer):
+        model = transformers.T5ForConditionalGeneration(transformers.T5Config(**T5_CONFIG))
+        settings = transformers.Seq2SeqTrainingArguments
+    else:
+        model = getattr(transformers, f"BertFor{task}")(transformers.BertConfig(**CONFIG))
+        settings = transformers.TrainingArguments
     defaults = {"per_device_train_batch_size": 4, "num_train_epochs": 2, "save_strategy": "no"}
-    arguments = transformers.TrainingArguments(
+    arguments = settings(
         place.folder,
         use_cpu=True,
         report_to=[],
@@ -119,7 +155,9 @@ def setup_of(kind):
         "augmented": (Augmented(), {}, {}),
         "accumulated": (Augmented(), {"gradient_accumulation_steps": 2}, {}),
         "stream": (Stream(), {"max_steps": 6}, {}),  # which takes it through several epochs
-        "by_length": (Augmented(), {"train_sampling_strategy": "group_by_length"}, {}),
+        "accumulated_stream": (Stream(), {"max_steps": 6, "gradient_accumulation_steps": 2}, {}),
+        "by_length": (Augmented(), BY_LENGTH, {}),
+        "rotating": (Augmented(), {}, {"sampler": Rotating()}),
         "rebalanced": (Augmented(), {"train_sampling_strategy": "batch_rebalance"}, {}),
         "buckets": (
             TABLE,
@@ -129,7 +167,16 @@ def setup_of(kind):
     }[kind]
 
 
-@ranks.one_and_several("augmented", "accumulated", "stream", "by_length", "rebalanced", "buckets")
+@ranks.one_and_several(
+    "augmented",
+    "accumulated",
+    "stream",
+    "accumulated_stream",
+    "by_length",
+    "rotating",
+    "buckets",
+    *REBALANCED,
+)
 def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(place, kind):
     def train(checkpoint=None, **saving):
         dataset, arguments, options = setup_of(kind)
@@ -153,6 +200,41 @@ def test_a_resume_with_another_batch_size_says_that_it_is_not_exact(alone):
     trainer = trainer_for(alone, TABLE, {"gradient_accumulation_steps": 2, "max_steps": 3})
     with pytest.warns(UserWarning, match="saved with 4 rows to an update, but this run has 8"):
         trainer.train(str(alone.folder / "checkpoint-2"))
+
+
+def test_a_resume_with_other_data_says_so_and_goes_on(alone):
+    trainer_for(alone, TABLE, {"save_strategy": "steps", "save_steps": 2, "max_steps": 2}).train()
+    fewer = torch.utils.data.Subset(TABLE, range(20))
+    trainer = trainer_for(alone, fewer, {"num_train_epochs": 1})
+    with pytest.warns(UserWarning, match="saved for 21 samples, but this dataset has 20"):
+        trainer.train(resume_from_checkpoint=True)
+    assert len(trainer.seen) == 3
+
+
+def test_ignore_data_skip_starts_the_epoch_again(alone):
+    unbroken = trainer_for(alone, TABLE, {"save_strategy": "steps", "save_steps": 8})
+    unbroken.train()
+    resumed = trainer_for(alone, TABLE, {"ignore_data_skip": True, "max_steps": 10})
+    resumed.train(str(alone.folder / "checkpoint-8"))
+    assert resumed.seen == unbroken.seen[6:8]
+
+
+@pytest.mark.parametrize("own_loader", [False, True])
+def test_a_stock_loader_still_resumes_the_stock_way(alone, own_loader):
+    class Own(Trainer):
+        def get_train_dataloader(self):
+            collator = transformers.default_data_collator
+            return self.accelerator.prepare(
+                torch.utils.data.DataLoader(rows, 4, collate_fn=collator)
+            )
+
+    rows = [{"input_ids": [row], "label": row % 2} for row in range(ROWS)]
+    make = partial(trainer_for, alone, rows, kind=Own if own_loader else transformers.Trainer)
+    unbroken = make({"save_strategy": "steps", "save_steps": 2, "num_train_epochs": 1})
+    unbroken.train()
+    resumed = make({"num_train_epochs": 1})
+    resumed.train(str(alone.folder / "checkpoint-2"))
+    assert resumed.seen == unbroken.seen[2:]
 
 
 def test_a_stock_trainers_checkpoint_can_be_resumed(alone):
@@ -214,10 +296,111 @@ def test_predictions_are_the_stock_trainers(place):
 def test_padding_is_left_out_of_token_labels(alone):
     labels = [[token % 2 for token in row] for row in SENTENCES]
     table = bl.Table({"input_ids": bl.Ragged(SENTENCES), "labels": bl.Ragged(labels)})
-    arguments = {"max_steps": 1, "train_sampling_strategy": "sequential"}
-    trainer = trainer_for(alone, table, arguments, task="TokenClassification")
-    trainer.train()
-    assert trainer.seen[0]["labels"] == padded(labels[:4], -100)
+    options = {"task": "TokenClassification", "loader_options": IN_ORDER}
+    for tokenizer in (None, tokenizer_with(0)):
+        trainer = trainer_for(alone, table, {"max_steps": 1}, processing_class=tokenizer, **options)
+        trainer.train()
+        assert trainer.seen[0]["labels"] == padded(labels[:4], -100)
+
+
+def tokenizer_with(pad_id, side="right"):
+    words = tokenizers.models.WordLevel({f"w{number}": number for number in range(32)}, "w1")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token=f"w{pad_id}", padding_side=side
+    )
+
+
+def first_batch(trainer, dataset):
+    batch = next(iter(trainer.get_test_dataloader(dataset)))
+    return {name: (column.dtype, column.tolist()) for name, column in batch.items()}
+
+
+@pytest.mark.parametrize(
+    ("padding", "expected"),
+    [
+        ({"pad_value": 9}, [[1, 9], [2, 3]]),
+        ({"side": "left"}, [[0, 1], [2, 3]]),
+        ({"pad_value": 9, "side": "left"}, [[9, 1], [2, 3]]),
+    ],
+)
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_tables_own_padding_outranks_the_tokenizers(alone, padding, expected, side):
+    table = bl.Table({"input_ids": bl.Ragged([[1], [2, 3]], **padding)})
+    batch = first_batch(trainer_for(alone, None, processing_class=tokenizer_with(31, side)), table)
+    assert batch["input_ids"][1] == expected
+    assert batch["attention_mask"][1] == [[token in (1, 2, 3) for token in x] for x in expected]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_table_with_the_default_padding_gets_the_tokenizers(alone, side):
+    generator, tokenizer = random.Random(0), tokenizer_with(31, side)
+    stock = trainer_for(alone, None, kind=transformers.Trainer, processing_class=tokenizer)
+    ours = trainer_for(alone, None, processing_class=tokenizer)
+    for _ in range(20):
+        ids = [generator.choices(range(3), k=generator.randint(1, 4)) for _ in range(4)]
+        table = bl.Table({"input_ids": bl.Ragged(ids, dtype=np.uint16), "label": [0, 1, 1, 0]})
+        rows = datasets.Dataset.from_dict({"input_ids": ids, "label": [0, 1, 1, 0]})
+        assert first_batch(ours, table) == first_batch(stock, rows)
+
+
+def test_labels_move_with_the_ids_that_a_tokenizer_pads_on_the_left(alone):
+    table = bl.Table({"input_ids": bl.Ragged([[1], [2, 3]]), "labels": bl.Ragged([[4], [5, 6]])})
+    batch = first_batch(
+        trainer_for(alone, None, processing_class=tokenizer_with(31, "left")), table
+    )
+    assert batch["input_ids"][1] == [[31, 1], [2, 3]] and batch["labels"][1] == [[-100, 4], [5, 6]]
+
+
+def test_a_collator_that_the_user_names_has_the_last_word(alone):
+    table, tokenizer = (
+        bl.Table({"input_ids": bl.Ragged([[1], [2, 3]], pad_value=9)}),
+        tokenizer_with(31),
+    )
+    collator = transformers.DataCollatorWithPadding(tokenizer)
+    named = trainer_for(alone, None, processing_class=tokenizer, data_collator=collator)
+    by_position = Trainer(named.model, named.args, collator, processing_class=tokenizer)
+    assigned = trainer_for(alone, None, processing_class=tokenizer)
+    assigned.data_collator = collator
+    for trainer in (named, by_position, assigned):
+        assert first_batch(trainer, table)["input_ids"][1] == [[1, 31], [2, 3]]
+    zeros = trainer_for(alone, None, processing_class=tokenizer, data_collator=collate)
+    assert first_batch(zeros, TABLE)["input_ids"][1] == padded(SENTENCES[:4])
+
+
+PAIRS = {"input_ids": SENTENCES, "labels": [[row + 2] * (row % 3 + 1) for row in range(ROWS)]}
+PAIRS_TABLE = bl.Table({name: bl.Ragged(rows) for name, rows in PAIRS.items()})
+
+
+@ranks.one_and_several("plain", "smoothed")
+def test_seq2seq_trains_and_generates_as_the_stock_trainer_does(place, kind):
+    class InOrder(transformers.Seq2SeqTrainer):
+        def _get_train_sampler(self, dataset):
+            return torch.utils.data.SequentialSampler(dataset)
+
+    arguments = {"max_steps": 2, "predict_with_generate": True, "generation_max_length": 4}
+    arguments["label_smoothing_factor"] = 0.1 * (kind == "smoothed")
+    rows, tokenizer = datasets.Dataset.from_dict(PAIRS), tokenizer_with(0)
+    make = partial(trainer_for, place, arguments=arguments, processing_class=tokenizer)
+    stock = make(rows, kind=InOrder)
+    stock.data_collator = transformers.DataCollatorForSeq2Seq(tokenizer, stock.model)
+    expected = stock.predict(rows)
+    ours = make(PAIRS_TABLE, kind=Seq2SeqTrainer, loader_options=IN_ORDER)
+    assert_same(ours.predict(PAIRS_TABLE)[:2], expected[:2])
+    assert ours.callback_handler.eval_dataloader.report().batches
+    if place.world_size == 1:  # on more, rows are dealt differently
+        for trainer in (stock, ours):
+            trainer.train()
+        assert_same(ours.model.state_dict(), stock.model.state_dict())
+
+
+def test_seq2seq_resumes(alone):
+    make = partial(trainer_for, alone, PAIRS_TABLE, kind=Seq2SeqTrainer)
+    unbroken = make({"save_strategy": "steps", "save_steps": 8})
+    unbroken.train()
+    resumed = make()
+    resumed.train(resume_from_checkpoint=str(alone.folder / "checkpoint-8"))
+    assert resumed.seen == unbroken.seen[8:]
+    assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
 
 
 def test_batches_must_be_dicts_or_be_made_dicts(alone):
@@ -227,13 +410,40 @@ def test_batches_must_be_dicts_or_be_made_dicts(alone):
     table = bl.Table((bl.Ragged(SENTENCES), np.arange(ROWS) % 2))
     with pytest.raises(TypeError, match="needs a dict of the model's arguments, not a tuple"):
         trainer_for(alone, table).train()
-    options = {"batch_transform": named}
-    ours = trainer_for(alone, table, loader_options=options, eval_loader_options=options)
+    ours = trainer_for(alone, table, loader_options={"batch_transform": named})
     expected = trainer_for(alone, TABLE)
     for trainer in (ours, expected):
         trainer.train()
         trainer.evaluate(trainer.train_dataset)
+        trainer.predict(trainer.train_dataset)
     assert ours.seen == expected.seen
+
+
+def shifted(by, batch):
+    return {**batch, "input_ids": batch["input_ids"] + by()}
+
+
+@pytest.mark.parametrize("dataset", [Counted(), [{"input_ids": [row, row]} for row in range(4)]])
+def test_evaluation_has_trainings_transform_unless_it_names_one(alone, dataset):
+    training = {"batch_transform": partial(shifted, lambda: 1)}
+    for options, first in (
+        ({"num_workers": 0}, 1),
+        ({"batch_transform": None}, 0),
+        ({"batch_transform": partial(shifted, lambda: 2)}, 2),
+    ):
+        trainer = trainer_for(alone, None, loader_options=training, eval_loader_options=options)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            assert first_batch(trainer, dataset)["input_ids"][1][0] == [first, first]
+        assert not any("random" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize(
+    "draw", [random.random, np.random.rand, partial(torch.rand, ()), lambda: bl.rng().random()]
+)
+def test_evaluation_says_when_it_has_taken_over_an_augmentation(alone, draw):
+    options = {"batch_transform": partial(shifted, draw)}
+    with pytest.warns(UserWarning, match="loader_options, which draws random numbers"):
+        first_batch(trainer_for(alone, None, loader_options=options), Counted())
 
 
 def test_evaluation_keeps_persistent_workers(alone):
@@ -242,6 +452,7 @@ def test_evaluation_keeps_persistent_workers(alone):
     assert trainer.evaluate()["eval_loss"] == trainer.evaluate()["eval_loss"]
     loader = trainer.get_eval_dataloader()
     assert loader.report().batches == 12
+    assert len(trainer.get_eval_dataloader(torch.utils.data.Subset(TABLE, range(4)))) == 1
     loader.close()
 
 
@@ -258,8 +469,12 @@ def test_a_source_is_correct_in_the_stock_trainer(alone, remove_unused_columns):
 
     source, make = Counted(), partial(trainer_for, kind=transformers.Trainer)
     arguments = {"remove_unused_columns": remove_unused_columns, "max_steps": 2}
-    arguments["train_sampling_strategy"] = "sequential"
     trainer = make(alone, source, arguments, data_collator=labelled)
     trainer.train()
-    assert trainer.seen[1] == {"input_ids": [[n, n] for n in range(4, 8)], "labels": [0, 1, 0, 1]}
+    rows = [row for batch in trainer.seen for row, _ in batch["input_ids"]]
+    assert len(set(rows)) == 8
+    assert trainer.seen == [
+        {"input_ids": [[row, row] for row in part], "labels": [row % 2 for row in part]}
+        for part in (rows[:4], rows[4:])
+    ]
     assert set(source.sizes) == {1 if remove_unused_columns else 4}

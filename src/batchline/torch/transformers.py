@@ -1,5 +1,5 @@
-"""The Hugging Face `Trainer`, with batchline's loader."""
+"""The Hugging Face trainers, with batchline's loader."""
 
-from batchline.torch.integrations.transformers import Trainer
+from batchline.torch.integrations.transformers import Seq2SeqTrainer, Trainer
 
-__all__ = ["Trainer"]
+__all__ = ["Seq2SeqTrainer", "Trainer"]

@@ -18,7 +18,19 @@ from batchline.order import Position
 from batchline.ranks import resolve_shard
 from batchline.samplers.base import is_planned
 from batchline.steps import Batching, Shard, Task, key_list
+from batchline.torch.integrations.resuming import Resume
+from batchline.torch.integrations.versions import ACCELERATE
 from batchline.torch.loader import DataLoader, copy_reading, sharded_copy
+
+_WRAPPER_NAMES = (
+    "_update_state_dict",
+    "base_dataloader",
+    "begin",
+    "end",
+    "end_of_dataloader",
+    "remainder",
+    "use_stateful_dataloader",
+)
 
 
 def prepare(accelerator: Accelerator, loader: DataLoader[Any]) -> Any:
@@ -36,31 +48,38 @@ def prepare(accelerator: Accelerator, loader: DataLoader[Any]) -> Any:
 
     A seeded loader ignores `dispatch_batches` and `even_batches`: each rank reads for itself, and
     all take the same number of steps.
+
+    Raises:
+        ImportError: If the installed Accelerate is not one that batchline can work with.
     """
     if not isinstance(loader, DataLoader):
         raise TypeError(
             f"expected a batchline.torch.DataLoader, not a {type(loader).__module__}."
             f"{type(loader).__name__}. Give anything else to accelerator.prepare."
         )
+    ACCELERATE.require(accelerator, "_prepare_device_mesh")
+    ACCELERATE.require(DataLoaderShard([]), *_WRAPPER_NAMES)
     if vars(loader).get("_is_accelerate_prepared"):
         return accelerator.prepare(loader)
     place = _data_parallel_place(accelerator)
     if spec_of(loader, sharded=False).order.ranks is not None:
-        prepared = _Prepared(accelerator, loader)
+        prepared = Prepared(accelerator, loader)
     elif options_of(loader).seed is not None:
-        prepared = _Prepared(accelerator, _sharded(loader, place, accelerator.split_batches))
+        prepared = Prepared(accelerator, _sharded(loader, place, accelerator.split_batches))
     elif loader.batch_sampler is None or is_planned(loader.batch_sampler):
         if place.world_size > 1:
             what = (
                 type(loader.batch_sampler).__name__ if loader.batch_sampler else "batch_size=None"
             )
             raise ValueError(f"a loader with {what} needs seed= to be sharded under Accelerate")
-        prepared = _Prepared(accelerator, loader)
+        prepared = Prepared(accelerator, loader)
     else:
         prepared = _sharded_by_accelerate(accelerator, loader)
     if not _stock_can_make_batches(spec_of(prepared.base_dataloader)):
         prepared.collate_fn = _refuse_stock_loader
     prepared._is_accelerate_prepared = True
+    if accelerator.prepare_data_loader(prepared) is not prepared:  # lists it for save_state
+        raise ACCELERATE.refusal("does not heed _is_accelerate_prepared, which batchline relies on")
     return prepared
 
 
@@ -111,43 +130,46 @@ def _sharded_by_accelerate(accelerator: Accelerator, loader: DataLoader[Any]) ->
     return prepared
 
 
-class _Prepared(DataLoaderShard):  # type: ignore[misc]
-    """Accelerate's wrapper, for a loader that needs no sharding from it."""
+class Prepared(DataLoaderShard):  # type: ignore[misc]
+    """Accelerate's wrapper, for a loader that needs no sharding from it.
+
+    Attributes:
+        resume: Where a transformers Trainer wants it to go on.
+    """
 
     def __init__(self, accelerator: Accelerator, loader: DataLoader[Any]) -> None:
         device = accelerator.device if accelerator.device_placement else None
-        super().__init__([], device, _non_blocking=accelerator.non_blocking, batch_size=1)
+        super().__init__([], device, batch_size=1)
+        self.non_blocking, self.resume = accelerator.non_blocking, Resume()
         self.base_dataloader, self.use_stateful_dataloader = loader, True
         if options_of(loader).seed is not None and loader.batch_sampler is not None:
             self.batch_sampler = _OwnBatches(loader)
-        accelerator._dataloaders.append(self)
 
     def __iter__(self) -> Iterator[Any]:
         loader, progress = self.base_dataloader, progress_of(self.base_dataloader)
         if options_of(loader).seed is None:  # as Accelerate does, for a DistributedSampler's sake
             loader.set_epoch(progress.upcoming.epoch)
-        self.reset()
+        self.resume.seek(loader)
         batches, spec, start = iter(loader), spec_of(loader), progress.upcoming
+        self.begin()
         self.remainder = 0 if spec.order.ranks is None else -1  # Accelerate's value for not known
-        self.gradient_state._add_dataloader(self)
         try:
             for task, batch in _marking_last(batches):
                 self.end_of_dataloader = task is END
                 if task is END and not self.remainder:
                     self.remainder = _rows_in_short_step(spec, start)
                 if self.device is not None:
-                    batch = send_to_device(batch, self.device, non_blocking=self._non_blocking)
+                    batch = send_to_device(batch, self.device, non_blocking=self.non_blocking)
                 batches.deliver(task)
                 yield batch
         finally:
-            if self in self.gradient_state.dataloader_references:
-                self.end()
+            self.end()
 
     def cycle(self) -> Iterator[Any]:
         return cycle_over(self.base_dataloader, self)
 
     def set_epoch(self, epoch: int) -> None:
-        self.base_dataloader.set_epoch(epoch)
+        self.base_dataloader.set_epoch(self.resume.first_epoch + epoch)
 
     def state_dict(self) -> Any:
         return self.base_dataloader.state_dict()

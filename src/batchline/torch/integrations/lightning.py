@@ -1,25 +1,48 @@
 """Lightning and Fabric, which build a loader again to shard it or to predict with it.
 
-Nothing here imports them: what they hand back is recognised by its name.
+Nothing here imports them: their objects and their calls are recognised by the module they are from.
+Only a seeded loader depends on their release, and only once they call it.
 """
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import dropwhile, takewhile
+from types import FrameType
 from typing import Any, NamedTuple
 
 from batchline.engine.progress import Progress
 from batchline.engine.spec import Spec
 from batchline.engine.streams import is_stream
 from batchline.errors import warn
+from batchline.introspection import attributes_of
 from batchline.order import Order, Position
 from batchline.ranks import resolve_shard
 from batchline.samplers.base import PlannedOrder, is_planned
 from batchline.samplers.foreign import ForeignOrder
 from batchline.steps import Batching, key_list
+from batchline.torch.integrations.versions import LIGHTNING, Library
 from batchline.torch.proxy import BatchesProxy, Origin, note_sharded, origin_of
+
+_FABRIC_NAMES = ("utilities.distributed.DistributedSamplerWrapper",)
+_TRAINER_NAMES = ("overrides.distributed.UnrepeatedDistributedSamplerWrapper",)
+_PACKAGES = {
+    "lightning.fabric": _FABRIC_NAMES,
+    "lightning_fabric": _FABRIC_NAMES,
+    "lightning.pytorch": _TRAINER_NAMES,
+    "pytorch_lightning": _TRAINER_NAMES,
+}
+_FIT_LOOP_NAMES = (
+    "_restarting",
+    "epoch_loop.restarting",
+    "epoch_loop.batch_progress.is_last_batch",
+    "epoch_loop.batch_progress.current.ready",
+    "epoch_progress.total.ready",
+    "epoch_progress.total.started",
+    "epoch_progress.total.processed",
+)
 
 
 class Request(NamedTuple):
@@ -47,7 +70,7 @@ def as_meant(given: Request, dataset: Any, seed: int | None) -> Request:
         shard = sampler.rank, sampler.num_replicas
         # The wrapper that predicts has no filler, so it is left to do the sharding.
         predicting |= type(sampler).__name__.startswith("Unrepeated")
-        sampler = getattr(sampler.dataset, "_sampler", None)
+        sampler = next(filter(origin_of, attributes_of(sampler.dataset).values()), None)
     if (first := origin_of(sampler)) and first.dataset is dataset:
         if seed is None and (shard or predicting):
             warn(
@@ -62,6 +85,7 @@ def as_meant(given: Request, dataset: Any, seed: int | None) -> Request:
     if is_recorder(batches) and is_stream(dataset):  # not known to Lightning as one
         return given._replace(batch_size=batches.batch_size, batch_sampler=None)
     if is_recorder(batches) and seed is not None:
+        _library_of(type(batches).__module__).require(batches, "_batch_sampler")
         # Shard beneath it, so that it notes this rank's rows, and none is predicted twice.
         batches._batch_sampler = _Share(batches._batch_sampler, dataset, seed, given.shard)
     return given
@@ -75,8 +99,8 @@ def _rebuilt(given: Request, first: Origin) -> Request:
 
 
 def is_recorder(batch_sampler: object) -> bool:
-    """Whether this is the wrapper with which `predict` notes each batch's indices."""
-    return type(batch_sampler).__name__ == "_IndexBatchSamplerWrapper"
+    """Whether this is Lightning's one batch sampler, with which `predict` notes the indices."""
+    return _package_of(type(batch_sampler).__module__) is not None
 
 
 def recorded_order(batch_sampler: Any) -> Order | None:
@@ -114,19 +138,26 @@ class Checkpoints:
         Fabric counts its own passes, whatever state has been loaded. After a resume, Lightning
         counts an epoch that was stopped midway twice.
         """
-        return not (self.resumed or _calling("_FabricDataLoader.__iter__"))
+        calls = _calls_from_lightning(past=_is_passing_the_epoch_on)
+        _check_release(calls)
+        by_fabric = calls and _trainer_in(calls) is None
+        return not (self.resumed or by_fabric)
 
     def note_load(self, progress: Progress) -> None:
-        loop = _calling("_FitLoop._load_combined_loader_states")
-        self.resumed, self.steps_taken = loop is not None, 0
-        if loop is None:
+        calls = _calls_from_lightning(past=lambda frame: not _running_in(frame))
+        loaders: Any = calls[0].f_locals.get("self") if calls else None
+        trainer = _trainer_in(calls) if type(loaders).__name__ == "CombinedLoader" else None
+        self.resumed, self.steps_taken = trainer is not None, 0
+        if trainer is None:  # the user's own call, perhaps from inside a hook
             return
+        _check_release(calls)
+        loop = trainer.fit_loop
         batches, (epoch, cursor, _) = loop.epoch_loop.batch_progress, progress.upcoming
         if batches.is_last_batch:
             _leave_finished_epoch(loop)
             if cursor:  # cut short by limit_train_batches, or by another loader's end
                 progress.set_epoch(epoch + 1)
-        elif cursor and len(loop._combined_loader.flattened) == 1:
+        elif cursor and len(loaders.flattened) == 1:
             self.steps_taken = batches.current.ready
 
     def check_steps_left(self, spec: Spec, progress: Progress) -> None:
@@ -143,10 +174,46 @@ class Checkpoints:
                 )
 
 
-def _calling(method: str) -> Any:
-    """The object whose method of this qualified name has led to the current call, if any."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next((f.f_locals["self"] for f in frames if f.f_code.co_qualname == method), None)
+def _package_of(module: object) -> str | None:
+    """Which of Lightning's packages has the module of this name, if any."""
+    return next((name for name in _PACKAGES if f"{module}.".startswith(f"{name}.")), None)
+
+
+def _running_in(frame: FrameType) -> str | None:
+    return _package_of(frame.f_globals.get("__name__"))
+
+
+def _library_of(module: str) -> Library:
+    return LIGHTNING[module.partition(".")[0]]
+
+
+def _is_passing_the_epoch_on(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "set_epoch" or frame.f_globals is globals()
+
+
+def _calls_from_lightning(past: Callable[[FrameType], bool]) -> list[FrameType]:
+    """Lightning's own frames that have led straight here, the nearest first.
+
+    Args:
+        past: Says which frames may lie in between.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return list(takewhile(_running_in, dropwhile(past, frames)))
+
+
+def _trainer_in(calls: list[FrameType]) -> Any:
+    """The Trainer whose loop has made these calls, if any."""
+    trainers = (getattr(frame.f_locals.get("self"), "trainer", None) for frame in calls)
+    return next(filter(None, trainers), None)
+
+
+def _check_release(calls: list[FrameType]) -> None:
+    """Refuse a Lightning that a seeded loader could not follow, before it comes to a resume."""
+    for package in dict.fromkeys(filter(None, map(_running_in, reversed(calls)))):
+        library = _library_of(package)
+        library.require(sys.modules[package], *_PACKAGES[package])
+        if _PACKAGES[package] is _TRAINER_NAMES:
+            library.require(_trainer_in(calls), *(f"fit_loop.{name}" for name in _FIT_LOOP_NAMES))
 
 
 def _leave_finished_epoch(loop: Any) -> None:

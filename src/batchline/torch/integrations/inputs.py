@@ -1,0 +1,136 @@
+"""From a loader's batch to the keyword arguments of a transformers model."""
+
+import random
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from batchline.errors import warn
+from batchline.seeding import rng
+from batchline.structure import Padded
+
+_IGNORED_LABEL = -100
+
+
+class TokenizerPadding(NamedTuple):
+    """How a tokenizer pads."""
+
+    token: int
+    side: str
+
+
+@dataclass
+class ModelInputs:
+    """Turns a source's batch into a model's keyword arguments, after the user's own transform.
+
+    Attributes:
+        wanted: The model's arguments, or None to keep every column.
+        padding: That of the Trainer's tokenizer, if it has one.
+    """
+
+    transform: Callable[[Any], Any] | None
+    wanted: Collection[str] | None
+    padding: TokenizerPadding | None
+
+    def __call__(self, batch: Any) -> dict[str, Any]:
+        if self.transform is not None:
+            batch = self.transform(batch)
+        if not isinstance(batch, Mapping):
+            raise TypeError(
+                f"the Trainer needs a dict of the model's arguments, not a {type(batch).__name__}. "
+                "Name the columns, as in Table({'input_ids': ...}), or pass a batch_transform that "
+                "returns a dict in loader_options."
+            )
+        if self.padding is not None:
+            batch = _as_tokenizer_would(batch, self.padding)
+        inputs: dict[str, Any] = {}
+        masks: dict[str, Any] = {}
+        for name, column in batch.items():
+            if isinstance(column, list) or not self._wants(name):  # a list holds strings
+                continue
+            if name in ("label", "label_ids", "labels"):
+                inputs["labels"] = _labels(column)
+            elif not isinstance(column, Padded):
+                inputs[name] = column
+            elif name.endswith("attention_mask"):
+                inputs[name] = column.values.masked_fill(column.padding_mask, 0)
+            else:
+                inputs[name] = column.values
+                prefix = "decoder_" if name.startswith("decoder_") else ""
+                if name == f"{prefix}input_ids" or f"{prefix}input_ids" not in batch:
+                    masks.setdefault(f"{prefix}attention_mask", column.mask)
+        for name, mask in masks.items():
+            if self._wants(name):
+                inputs.setdefault(name, mask.long())
+        return inputs
+
+    def _wants(self, name: str) -> bool:
+        return self.wanted is None or name in self.wanted
+
+
+def _labels(column: Any) -> torch.Tensor:
+    values: torch.Tensor = column.values if isinstance(column, Padded) else column
+    values = values.float() if values.is_floating_point() else values.long()
+    if not isinstance(column, Padded):
+        return values
+    padding = column.padding_mask.view(*column.mask.shape, *[1] * (values.ndim - 2))
+    return values.masked_fill(padding, _IGNORED_LABEL)
+
+
+def _as_tokenizer_would(batch: Mapping[str, Any], padding: TokenizerPadding) -> dict[str, Any]:
+    """Ids as int64, and the tokenizer's padding where `input_ids` has only the default one."""
+    batch = dict(batch)
+    ids = batch.get("input_ids")
+    if torch.is_tensor(ids):
+        batch["input_ids"] = ids.long()
+    if not isinstance(ids, Padded):
+        return batch
+    batch["input_ids"] = ids = ids._replace(values=ids.values.long())
+    if not _ends_in_padding(ids) or ids.values[ids.padding_mask].any():
+        return batch
+    batch["input_ids"] = ids._replace(values=ids.values.where(ids.mask, padding.token))
+    if padding.side == "left":
+        for name, column in batch.items():
+            if isinstance(column, Padded) and _ends_in_padding(column):
+                batch[name] = _padded_on_the_left(column)
+    return batch
+
+
+def _ends_in_padding(column: Padded) -> bool:
+    return not (column.mask[:, 1:] > column.mask[:, :-1]).any()
+
+
+def _padded_on_the_left(column: Padded) -> Padded:
+    mask, values = column.mask.flip(1), torch.empty_like(column.values)
+    values[mask], values[~mask] = column.values[column.mask], column.values[column.padding_mask]
+    return Padded(values, column.lengths, mask)
+
+
+@dataclass
+class Inherited:
+    """Training's transform in evaluation, which says so if its first batch is a random one."""
+
+    transform: Callable[[Any], Any]
+    tried: bool = False
+
+    def __call__(self, batch: Any) -> Any:
+        if self.tried:
+            return self.transform(batch)
+        self.tried, before = True, _generator_states()
+        batch = self.transform(batch)
+        if _generator_states() != before:
+            warn(
+                "Evaluation uses the batch_transform of loader_options, which draws random "
+                "numbers. Name one in eval_loader_options: None for no transform, or this one if "
+                "that is meant."
+            )
+        return batch
+
+
+def _generator_states() -> tuple[Any, ...]:
+    _, words, *rest = np.random.get_state()
+    states = random.getstate(), bytes(words), rest, torch.get_rng_state().tolist()  # type: ignore[arg-type]
+    return *states, rng().bit_generator.state

@@ -54,6 +54,11 @@ BY_LENGTH = (
 REBALANCED = ["rebalanced"] * hasattr(transformers.trainer_pt_utils, "BatchRebalanceSampler")
 IN_ORDER = {"shuffle": False}
 
+# On several CPU processes, transformers 4.57 loads any checkpoint onto "cpu:0", unknown to torch.
+torch.serialization.register_package(
+    99, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
+)
+
 
 class Augmented(torch.utils.data.Dataset):
     def __len__(self):

@@ -126,8 +126,13 @@ def _sharded_by_accelerate(accelerator: Accelerator, loader: DataLoader[Any]) ->
     vars(ours)["_is_accelerate_prepared"] = False  # so that it does not warn of being replaced
     prepared = accelerator.prepare_data_loader(ours)
     prepared.base_dataloader = copy_reading(ours, prepared.base_dataloader)
+    prepared.adjust_state_dict_for_prefetch = _leave_state_alone
     prepared._update_state_dict()
     return prepared
+
+
+def _leave_state_alone() -> None:
+    """On several processes, older releases take any loader's state for torchdata's, and fail."""
 
 
 class Prepared(DataLoaderShard):  # type: ignore[misc]

@@ -349,7 +349,8 @@ def test_a_table_with_the_default_padding_gets_the_tokenizers(alone, side):
 
 
 def test_labels_move_with_the_ids_that_a_tokenizer_pads_on_the_left(alone):
-    table = bl.Table({"input_ids": bl.Ragged([[1], [2, 3]]), "labels": bl.Ragged([[4], [5, 6]])})
+    labels = bl.Ragged([[4], [5, 6]], dtype=np.uint16)
+    table = bl.Table({"input_ids": bl.Ragged([[1], [2, 3]]), "labels": labels})
     batch = first_batch(
         trainer_for(alone, None, processing_class=tokenizer_with(31, "left")), table
     )

@@ -81,15 +81,10 @@ def _labels(column: Any) -> torch.Tensor:
 
 
 def _as_tokenizer_would(batch: Mapping[str, Any], padding: TokenizerPadding) -> dict[str, Any]:
-    """Ids as int64, and the tokenizer's padding where `input_ids` has only the default one."""
-    batch = dict(batch)
+    """Integers as int64, and the tokenizer's padding where `input_ids` has only the default one."""
+    batch = {name: _widened(column) for name, column in batch.items()}
     ids = batch.get("input_ids")
-    if torch.is_tensor(ids):
-        batch["input_ids"] = ids.long()
-    if not isinstance(ids, Padded):
-        return batch
-    batch["input_ids"] = ids = ids._replace(values=ids.values.long())
-    if not _ends_in_padding(ids) or ids.values[ids.padding_mask].any():
+    if not (isinstance(ids, Padded) and _ends_in_padding(ids)) or ids.values[~ids.mask].any():
         return batch
     batch["input_ids"] = ids._replace(values=ids.values.where(ids.mask, padding.token))
     if padding.side == "left":
@@ -97,6 +92,13 @@ def _as_tokenizer_would(batch: Mapping[str, Any], padding: TokenizerPadding) -> 
             if isinstance(column, Padded) and _ends_in_padding(column):
                 batch[name] = _padded_on_the_left(column)
     return batch
+
+
+def _widened(column: Any) -> Any:
+    if isinstance(column, Padded):
+        return column._replace(values=_widened(column.values))
+    whole = torch.is_tensor(column) and not (column.is_floating_point() or column.is_complex())
+    return column.long() if whole and column.dtype != torch.bool else column
 
 
 def _ends_in_padding(column: Padded) -> bool:
@@ -132,5 +134,5 @@ class Inherited:
 
 def _generator_states() -> tuple[Any, ...]:
     _, words, *rest = np.random.get_state()
-    states = random.getstate(), bytes(words), rest, torch.get_rng_state().tolist()  # type: ignore[arg-type]
-    return *states, rng().bit_generator.state
+    of_numpy = np.asarray(words).tobytes(), rest
+    return random.getstate(), of_numpy, torch.get_rng_state().tolist(), rng().bit_generator.state

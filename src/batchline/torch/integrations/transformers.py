@@ -127,7 +127,7 @@ class Trainer(transformers.Trainer):
         """As the stock Trainer's. A resume seeks to the checkpoint's step."""
         folder = resume_from_checkpoint or None
         if folder is True:
-            folder = transformers.trainer_utils.get_last_checkpoint(self.args.output_dir)
+            folder = transformers.trainer_utils.get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
         self.add_callback(resuming := _Resuming(self, saved_position(folder)))
         try:
             return super().train(resume_from_checkpoint, *arguments, **options)

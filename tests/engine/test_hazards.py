@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from batchline.generators import global_generators
 from batchline.torch import DataLoader
 from tests.datasets import Calls
 from tests.torch.parity import check_parity
@@ -168,3 +169,21 @@ def test_files_used_rightly(path):
         assert warned(holding(file, read_record), num_workers=1) == []
         assert warned(holding((file, multiprocessing.Lock()), locked)) == []
         assert warned(holding(log, lambda f, index: print(index, file=f, flush=True) or 0)) == []
+
+
+def test_a_gpus_generator_is_not_touched_in_a_worker(monkeypatch):
+    class OnGpu:
+        device = torch.device("cuda")
+
+        def __deepcopy__(self, memo):
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+
+    global_generators()  # while torch.Generator is still torch's
+    monkeypatch.setattr(torch, "Generator", OnGpu)
+    assert warned(holding(OnGpu(), lambda held, index: index), seed=0) == []
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+def test_a_dataset_may_hold_a_real_gpus_generator():
+    dataset = holding(torch.Generator("cuda"), lambda held, index: index)
+    assert warned(dataset, multiprocessing_context="fork") == []

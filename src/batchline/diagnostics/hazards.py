@@ -47,7 +47,7 @@ class Watch:
         self._files: list[tuple[str, Any, int]] = []
         self._generators: list[tuple[str, Any, Any]] = []
         held = list(held_objects(dataset))
-        self._inherited = {_next_words(value, 8) for _, value in held if is_generator(value)}
+        self._inherited = {_next_words(value, 8) for _, value in held if _is_watched(value)}
         locked = any(type(value).__module__ == "multiprocessing.synchronize" for _, value in held)
         if forked_with_others and not locked:
             self._files = [(path, file, _offset(file)) for path, file in held if _is_input(file)]
@@ -58,7 +58,7 @@ class Watch:
         self._generators = [
             (path, value, copy.deepcopy(value))
             for path, value in held_objects(self._dataset)
-            if is_generator(value)
+            if _is_watched(value)
             and not any(value is other for other in reseeded)
             and _next_words(value, 8) in self._inherited
         ]
@@ -145,6 +145,11 @@ def sign_of_ranks(stream: Any) -> str | None:
     return None
 
 
+def _is_watched(value: Any) -> bool:
+    """Whether it is a generator of the CPU. Drawing from a GPU's would start CUDA in the worker."""
+    return is_generator(value) and (not hasattr(value, "device") or value.device.type == "cpu")
+
+
 def _is_input(value: Any) -> bool:
     if type(value) not in (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper):
         return False
@@ -168,5 +173,5 @@ def _next_words(generator: Any, count: int) -> bytes:
     if isinstance(clone, np.random.Generator):
         return clone.bit_generator.random_raw(count).tobytes()
     torch = loaded_torch()
-    words = torch.empty(count, dtype=torch.int32, device=clone.device).random_(generator=clone)
-    return bytes(words.cpu().numpy())
+    words = torch.empty(count, dtype=torch.int32, device="cpu").random_(generator=clone)
+    return bytes(words.numpy())

@@ -1,31 +1,31 @@
-"""device= and pin_memory. Tests that take `gpu` run on a simulated GPU, and on any real one."""
+"""device=. Tests that take `gpu` run on a simulated GPU, and on any real one."""
 
 import dataclasses
 import gc
 import io
+import threading
 import weakref
-from collections import OrderedDict, deque, namedtuple
-from types import MappingProxyType
+from collections import OrderedDict, UserString, deque, namedtuple
+from collections.abc import Sequence
+from contextlib import nullcontext
+from types import MappingProxyType, SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence
+from torch.overrides import TorchFunctionMode
 from torch.utils import data as stock
 
 import batchline as bl
 from batchline.structure import leaves, map_leaves
-from batchline.torch import DataLoader
-from batchline.torch import device as delivery
-from tests.helpers import assert_same, generator_states
+from batchline.torch import DataLoader, transfer
+from tests.helpers import assert_same, generator_states, run_python
 from tests.torch import simulated_cuda
-from tests.torch.simulated_cuda import SimulatedCuda
+from tests.torch.simulated_cuda import needs_cuda, needs_two_gpus
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-needs_no_accelerator = pytest.mark.skipif(
-    torch.accelerator.is_available(), reason="this machine has an accelerator"
-)
 THREADS = {"num_workers": 2, "executor": "threads"}
 Pair = namedtuple("Pair", "left to")
 
@@ -36,25 +36,23 @@ class Record:
     name: str
 
 
-class RealCuda:
-    holds = staticmethod(lambda tensor: tensor.is_cuda)
+class Fixed(Sequence):
+    def __init__(self, items):
+        self.items = list(items)
 
-    def read(self, tensor):
-        assert tensor.is_cuda
-        return tensor.cpu()
+    def __len__(self):
+        return len(self.items)
 
-
-@pytest.fixture
-def simulated(monkeypatch):
-    delivery._side_stream.cache_clear()
-    with SimulatedCuda(monkeypatch) as cuda:
-        yield cuda
-    delivery._side_stream.cache_clear()
+    def __getitem__(self, index):
+        return self.items[index]
 
 
-@pytest.fixture(params=["simulated", pytest.param("real", marks=needs_cuda)])
-def gpu(request):
-    return RealCuda() if request.param == "real" else request.getfixturevalue("simulated")
+class Pinnable:
+    pinned = False
+
+    def pin_memory(self):
+        self.pinned = True
+        return self
 
 
 def back(gpu, batch):
@@ -167,6 +165,24 @@ def test_objects_with_their_own_to_move_themselves(gpu):
     in_place, partly = delivered([InPlace(), Partly(x, x)], device="cuda")
     assert_same([gpu.read(in_place.x), gpu.read(partly.x), partly.index], [x, x, x])
     assert not gpu.holds(partly.index)
+
+
+def test_sequences_of_other_types_are_entered(gpu):
+    x = torch.arange(3)
+    fixed, span, text = delivered([Fixed([x, "name"]), range(3), UserString("ab")], device="cuda")
+    assert (type(fixed), fixed[1], span, text) == (Fixed, "name", range(3), "ab")
+    assert_same(gpu.read(fixed[0]), x)
+
+
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_what_cannot_be_moved_is_pinned_if_asked(gpu, pin_memory):
+    assert delivered(Pinnable(), device="cuda", pin_memory=pin_memory).pinned == pin_memory
+
+
+def test_what_pinning_returns_does_not_take_another_tensors_place(gpu):
+    x = torch.arange(3)
+    batch = [SimpleNamespace(pin_memory=lambda: {"x": x}), x + 1]
+    assert_same(back(gpu, delivered(batch, device="cuda", pin_memory=True)), [{"x": x}, x + 1])
 
 
 def test_a_collate_fn_may_reuse_its_output(gpu):
@@ -289,12 +305,15 @@ def test_an_iterator_dropped_at_its_last_batch_is_freed_at_once(gpu):
 # Transfers and their order, as the simulation sees them.
 
 
-@pytest.mark.parametrize(("options", "ahead"), [({}, 0), ({"seed": 0}, 1), (THREADS, 1)], ids=str)
-def test_each_batch_takes_one_transfer_and_two_buffers_serve_them_all(simulated, options, ahead):
-    dataset = stock.TensorDataset(torch.rand(20, 3), torch.arange(20), torch.rand(20) > 0.5)
+@pytest.mark.parametrize(
+    ("options", "ahead", "in_flight"), [({}, 0, 0), ({"seed": 0}, 1, 0), (THREADS, 1, 4)], ids=str
+)
+def test_each_batch_takes_one_transfer_and_buffers_are_reused(simulated, options, ahead, in_flight):
+    dataset = stock.TensorDataset(torch.rand(80, 3), torch.arange(80), torch.rand(80) > 0.5)
     for number, _ in enumerate(DataLoader(dataset, 2, device="cuda", **options), 1):
-        assert len(simulated.transfers) == min(number + ahead, 10)
-    assert len(simulated.pinned) == 2
+        assert len(simulated.transfers) == min(number + ahead, 40)
+    assert 2 <= len(simulated.pinned) <= 2 + in_flight
+    assert (threading.current_thread() in simulated.pinners) == (not in_flight)
 
 
 def test_buffers_grow_seldom(simulated):
@@ -319,50 +338,79 @@ def test_the_simulation_notices_a_missing_wait(simulated, monkeypatch, wait):
     assert torch.cat(back(simulated, batches)).tolist() != list(range(6))
 
 
-# Pinning.
+@pytest.mark.parametrize("options", [{}, THREADS], ids=str)
+def test_no_context_is_opened_on_a_device_that_was_not_named(simulated, options):
+    batches = list(DataLoader(torch.arange(6), 2, device="cuda:3", **options))
+    assert_same(back(simulated, batches), list(torch.arange(6).split(2)))
+    assert (simulated.contexts, torch.cuda.current_device()) == ({3}, 0)
 
 
-class Pinnable:
-    pinned = False
-
-    def pin_memory(self):
-        self.pinned = True
-        return self
+def test_the_simulation_notices_a_context_that_a_stream_opens(simulated):
+    with torch.cuda.stream(simulated_cuda.Stream(3)):
+        pass
+    assert simulated.contexts == {0, 3}
 
 
-@needs_no_accelerator
-def test_pinning_without_an_accelerator_warns_and_changes_nothing():
-    with pytest.warns(UserWarning, match="pin_memory=True has no effect"):
-        assert not delivered(Pinnable(), pin_memory=True).pinned
+# Worker threads.
 
 
-def test_pinning_reaches_every_tensor_and_every_object_that_can(monkeypatch):
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: -tensor)  # leaves a mark
-    x = torch.ones(2, 2)
-    padded = bl.Padded(x, x[0], x)
-    batch = {"r": Record(x, "r"), "p": padded, "list": ["name", x], "own": Pinnable()}
-    with pytest.warns(UserWarning, match="pin_memory_device is deprecated"):
-        pinned = delivered(batch, pin_memory=True, pin_memory_device="cuda")
-    assert_same([pinned["r"].x, pinned["p"]], [-x, bl.Padded(-x, -x[0], -x)])
-    assert_same(pinned["list"], ["name", -x])
-    assert pinned["own"].pinned
+def current(batch):
+    return torch.cuda.current_device(), torch.cuda.current_stream()
 
 
-@pytest.mark.parametrize("pin_memory", [False, True])
-def test_what_cannot_be_moved_is_pinned_if_asked(gpu, pin_memory):
-    assert delivered(Pinnable(), device="cuda", pin_memory=pin_memory).pinned == pin_memory
+def test_threads_follow_the_callers_device_and_stream(simulated):
+    started_on = []
+    loader = DataLoader(
+        range(4),
+        batch_transform=current,
+        worker_init_fn=lambda _: started_on.append(torch.cuda.current_device()),
+        persistent_workers=True,
+        **THREADS,
+    )
+    for index in (2, 1):
+        torch.cuda.set_device(index)
+        assert list(loader) == [current(None)] * 4
+    with torch.cuda.stream(simulated_cuda.Stream(1)):
+        assert list(loader) == [current(None)] * 4
+    assert (started_on, simulated.contexts) == ([2, 2], {1, 2})
+
+
+def test_a_device_that_worker_init_fn_sets_stands(simulated):
+    torch.cuda.set_device(3)
+    options = {"batch_transform": current, "worker_init_fn": torch.cuda.set_device, **THREADS}
+    assert [index for index, _ in DataLoader(range(4), **options)] == [0, 1, 0, 1]
+
+
+def test_threads_do_not_start_cuda(simulated, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_device", pytest.fail)
+    assert len(list(DataLoader(range(4), **THREADS))) == 4
+    assert not simulated.contexts
+
+
+# MPS, for which "meta" stands in.
+
+
+class SimulatedMps(TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function is torch.Tensor.to and arguments[-1] == torch.device("mps"):
+            if arguments[0].dtype in (torch.float64, torch.complex128):
+                raise TypeError("MPS has no float64")
+            return arguments[0].to("meta")
+        return function(*arguments, **options or {})
+
+
+def test_mps_gets_float32_for_float64_and_a_warning():
+    real = torch.backends.mps.is_available()
+    columns = {"x": np.ones(2), "z": np.ones(2, complex), "n": np.arange(2)}
+    table = bl.Table({**columns, "steps": bl.Ragged([[0.5], [1.5, 2.5]])})
+    with nullcontext() if real else SimulatedMps(), pytest.warns(UserWarning, match="MPS has no"):
+        (batch,) = DataLoader(table, 2, device="mps")
+    there = [batch["x"], batch["z"], batch["n"], batch["steps"].values]
+    assert [x.dtype for x in there] == [torch.float32, torch.complex64, torch.int64, torch.float32]
+    assert {x.device.type for x in there} == {"mps" if real else "meta"}
 
 
 # What only a real GPU can show.
-
-
-@needs_cuda
-def test_pinned_batches_equal_torchs_and_can_be_kept():
-    dataset = stock.TensorDataset(torch.rand(50, 300), torch.arange(50))
-    batches = list(DataLoader(dataset, 4, pin_memory=True))
-    assert all(tensor.is_pinned() for tensor in leaves(batches))
-    assert_same(batches, list(stock.DataLoader(dataset, 4, pin_memory=True)))
 
 
 @needs_cuda
@@ -378,7 +426,7 @@ def test_unusual_tensors_arrive():
 def test_batches_are_whole_when_one_stream_falls_far_behind(slow):
     rows = torch.arange(64, dtype=torch.int32)[:, None].expand(64, 1 << 18).contiguous()
     training, extremes = torch.cuda.Stream(), []
-    copying = delivery._side_stream(torch.device("cuda", torch.cuda.current_device()))
+    copying = transfer.side_stream(torch.device("cuda", torch.cuda.current_device()))
     with torch.cuda.stream(training):
         for batch in DataLoader(rows, seed=0, device="cuda"):
             with torch.cuda.stream(training if slow == "training" else copying):
@@ -387,7 +435,28 @@ def test_batches_are_whole_when_one_stream_falls_far_behind(slow):
         assert torch.stack(extremes).tolist() == [[row, row] for row in range(64)]
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two CUDA devices")
+@needs_two_gpus
+def test_a_threads_cuda_call_goes_to_the_callers_device():
+    with torch.cuda.device(1):
+        batches = list(DataLoader(range(4), batch_transform=torch.Tensor.cuda, **THREADS))
+    assert {batch.device.index for batch in batches} == {1}
+
+
+@needs_two_gpus
+def test_the_first_gpu_is_left_alone():
+    run_python(
+        code="""
+        import torch
+        from batchline.torch import DataLoader
+
+        for workers in ({}, {"num_workers": 2, "executor": "threads"}):
+            list(DataLoader(torch.arange(6), 2, device="cuda:1", **workers))
+        assert not torch._C._cuda_hasPrimaryContext(0)
+        """
+    )
+
+
+@needs_two_gpus
 def test_a_device_that_is_not_the_current_one():
     batches = list(DataLoader(torch.arange(6), 2, seed=0, device="cuda:1"))
     assert_same(batches, list(torch.arange(6, device="cuda:1").split(2)))

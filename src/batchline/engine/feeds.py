@@ -12,7 +12,8 @@ from batchline.diagnostics.hazards import Concern
 from batchline.engine.fetch import Fetcher, Result
 from batchline.engine.spec import Epoch, Workers
 from batchline.errors import name_samples, warn
-from batchline.executors.base import Executor, Lost, Outcome, raising
+from batchline.executors.base import Executor, Job, Lost, Outcome, raising
+from batchline.executors.finisher import Finisher
 from batchline.signature import stamp_of
 from batchline.steps import Task, key_list
 
@@ -31,6 +32,12 @@ class Feed(Protocol):
 
     def next(self) -> tuple[Task, Any]:
         """The next task and its result. Raises StopIteration after the last."""
+
+    def finish_aside(self, job: Job) -> bool:
+        """From now on, have results opened by `job`, on a thread, as they come from the workers.
+
+        Returns False, and changes nothing, if there are no workers.
+        """
 
     def close(self) -> None:
         """Let go of everything that the epoch holds."""
@@ -58,6 +65,9 @@ class Inline:
         task = next(self._tasks)
         batch = self._shortcut(task.keys)
         return task, self._fetch(task) if batch is None else batch
+
+    def finish_aside(self, job: Job) -> bool:
+        return False
 
     def close(self) -> None:
         self._tasks = iter(())
@@ -104,6 +114,7 @@ class Prefetch:
     Attributes:
         is_early: Whether its epoch has yet to begin. A batch that is asked for until then is made
             again if it fails, or if a file that it read has changed by its turn.
+        timeout: The loader's, which may have changed since an early feed was made.
         start_successor: Gives the next epoch's feed, which then gets the room that this one no
             longer needs. It is called once all tasks have been handed out.
     """
@@ -119,7 +130,7 @@ class Prefetch:
         upstream: Feed | None = None,
     ) -> None:
         self._executor, self._epoch, self._tasks, self._upstream = executor, epoch, tasks, upstream
-        self._timeout, self._keep = workers.timeout, workers.persistent
+        self.timeout, self._keep = workers.timeout, workers.persistent
         self._in_order = workers.in_order or upstream is not None
         self._room = workers.depth * executor.size
         self._pending: dict[int, _Pending] = {}  # by ticket, in the order of delivery
@@ -129,6 +140,8 @@ class Prefetch:
         self._warned = self._handed_out = self.closed = False
         self.start_successor: Callable[[], Prefetch | None] | None = None
         self._successor: Prefetch | None = None
+        self._finisher: Finisher | None = None
+        self._doom: Outcome | None = None  # raises what ends the epoch, once batches run out
 
     def fill(self, taken: int = 0) -> Self:
         """Hand out tasks while there is room, of which another feed has `taken` some."""
@@ -136,8 +149,17 @@ class Prefetch:
             pass
         return self
 
+    def finish_aside(self, job: Job) -> bool:
+        # Only that moves to the thread. The sampler, the executor and the position stay with the
+        # caller, so everything else happens when it would have.
+        self._finisher = Finisher(job, self.timeout)
+        for ticket, item in self._pending.items():
+            if item.outcome is not None:
+                self._accept(ticket, item.outcome)
+        return True
+
     def next(self) -> tuple[Task, Any]:
-        while self._pending:
+        while self._pending or self._doom:
             try:
                 item = self._pending.pop(self._await_ticket())
             except BaseException:  # a dead or stuck worker, or Ctrl-C halfway through a message
@@ -171,10 +193,12 @@ class Prefetch:
     def close(self) -> None:
         self._pending, self._tasks = {}, iter(())
         self.start_successor = self._successor = None
-        self.closed = True
+        self.closed, doom, self._doom = True, self._doom, None
+        if self._finisher:
+            self._finisher.close()
         if self._upstream:
             self._upstream.close()
-        if not self._keep:
+        if doom or not self._keep:
             self._executor.close()
 
     def _submit_next(self) -> bool:
@@ -199,6 +223,8 @@ class Prefetch:
         return True
 
     def _submit(self, ticket: int) -> None:
+        if self._doom:
+            return
         item = self._pending[ticket]
         try:
             item.is_early = self.is_early
@@ -215,6 +241,8 @@ class Prefetch:
     def _await_ticket(self) -> int:
         if self._executor.closed:
             raise RuntimeError("This iterator's workers have been stopped. Start a new epoch.")
+        if self._finisher:
+            self._collect_ahead()
         started = time.monotonic()
         while True:
             for ticket, item in self._pending.items():
@@ -222,7 +250,17 @@ class Prefetch:
                     return ticket
                 if self._in_order:
                     break
+            if self._doom:
+                self._doom()
             self._collect(self._patience(time.monotonic() - started))
+
+    def _collect_ahead(self) -> None:
+        """Take all that has come, so that later batches are finished during this one's step."""
+        try:
+            while not self._doom and self._collect(0):
+                pass
+        except Exception as error:
+            self._doom = raising(error)
 
     def _stands(self, ticket: int) -> bool:
         """Whether a batch that was made early is still right. If not, it is asked for again."""
@@ -239,7 +277,7 @@ class Prefetch:
 
     def _patience(self, waited: float) -> float:
         """How much longer to wait. Raises or warns if it has been too long already."""
-        limit = self._timeout or (float("inf") if self._warned else LONG_WAIT_S)
+        limit = self.timeout or (float("inf") if self._warned else LONG_WAIT_S)
         if waited < limit:
             return min(limit - waited, 3600)
         item = next(item for item in self._pending.values() if item.outcome is None)
@@ -247,16 +285,18 @@ class Prefetch:
             f"{limit:g} seconds, waiting for worker {item.worker} to load {_name([item])}. "
             f"It is here:\n{self._executor.stack(item.worker)}"
         )
-        if self._timeout:
+        if self.timeout:
             raise RuntimeError(f"DataLoader timed out after {whereabouts}")
         self._warned = True
         warn(f"No batch has come for {whereabouts}\nPass timeout= to make this an error.")
         return 0
 
-    def _collect(self, timeout: float) -> None:
+    def _collect(self, timeout: float) -> bool:
+        """Deal with what the executor has to tell. Returns whether there was anything."""
         successor = self._successor
         sharing = successor if successor and successor._executor is self._executor else None
-        for event in self._executor.receive(timeout):
+        events = self._executor.receive(timeout)
+        for event in events:
             if isinstance(event, Lost):
                 self._recover(event)
                 if sharing:  # the next epoch will start afresh
@@ -265,7 +305,11 @@ class Prefetch:
             ticket, outcome = event
             for feed in (self, sharing):  # in neither, it is left over from an abandoned epoch
                 if feed and ticket in feed._pending:
-                    feed._pending[ticket].outcome = outcome
+                    feed._accept(ticket, outcome)
+        return bool(events)
+
+    def _accept(self, ticket: int, outcome: Outcome) -> None:
+        self._pending[ticket].outcome = self._finisher.begin(outcome) if self._finisher else outcome
 
     def _unanswered(self, worker: int) -> dict[int, _Pending]:
         items = self._pending.items()
@@ -308,7 +352,7 @@ class Prefetch:
     def _survives(self, worker: int, task: Task) -> bool:
         ticket = self._executor.ticket()
         self._executor.submit(worker, ticket, (self._epoch, task, False))
-        deadline = time.monotonic() + (self._timeout or LONG_WAIT_S)
+        deadline = time.monotonic() + (self.timeout or LONG_WAIT_S)
         while time.monotonic() < deadline:
             for event in self._executor.receive(1):
                 if event[0] == (worker if isinstance(event, Lost) else ticket):

@@ -1,10 +1,8 @@
 """Delivering batches in pinned memory, or on a device."""
 
-import copy
-from collections import UserList, deque
-from collections.abc import Callable, Mapping, MutableMapping
-from contextlib import suppress
-from functools import cache, partial
+from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +10,14 @@ import torch
 from batchline.engine.feeds import Feed
 from batchline.engine.fetch import Result
 from batchline.errors import warn
+from batchline.executors.base import Job, Outcome, WorkerContext
+from batchline.executors.threads import FOLLOWED_DEVICES
 from batchline.steps import Task
-from batchline.structure import Padded, children, rebuild
 from batchline.tensors import is_plain_tensor
+from batchline.torch.containers import has, mapped, pinned
+from batchline.torch.transfer import Copier, Load
 
-_BUFFERS = 2  # one is filled while the other is read
-_ALIGNMENT = 64  # a multiple of every dtype's size
+_NARROWED_FOR_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def delivering(feed: Feed, device: Any, pin_memory: bool, pin_memory_device: str) -> Feed:
@@ -33,20 +33,38 @@ def delivering(feed: Feed, device: Any, pin_memory: bool, pin_memory_device: str
                 "device= out to get batches on the CPU."
             )
         return _OnCuda(feed, device, pin_memory)
-    if device is not None:
-        feed = _Mapped(feed, partial(_map, partial(_moved, device), "to"))
-    if pin_memory and (device is None or device.type == "cpu") and _can_pin():
-        feed = _Mapped(feed, partial(_map, _pinned, "pin_memory"))
-    return feed
+    move = partial(mapped, partial(_moved, device), "to")
+    if pin_memory and (device is None or device.type == "cpu") and (kind := _pinning_for()):
+        pin = pinned if device is None else lambda batch: pinned(move(batch))
+        return _pinning(feed, pin) if kind in FOLLOWED_DEVICES else _Mapped(feed, pin)
+    return feed if device is None else _Mapped(feed, move)
 
 
-def _can_pin() -> bool:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+def _pinning_for() -> str | None:
+    """The kind of accelerator that memory can be pinned for. Warns if there is none."""
+    try:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+    except (AttributeError, TypeError):  # torch before 2.7, whose loader pins only for CUDA
+        accelerator = torch.device("cuda") if torch.cuda.is_available() else None
     if accelerator is None or accelerator.type == "mps":
         why = "no accelerator is found" if accelerator is None else "MPS does not support it"
         warn(f"pin_memory=True has no effect, as {why}.")
-        return False
-    return True
+        return None
+    return accelerator.type
+
+
+def _pinning(feed: Feed, pin: Callable[[Any], Any]) -> Feed:
+    """`feed` with `pin` applied to each batch: by a thread if there are workers, as in torch."""
+    torch.get_num_threads()  # settles this thread's number, which would else follow the new one's
+    return feed if feed.finish_aside(_PinningJob(pin)) else _Mapped(feed, pin)
+
+
+class _PinningJob(NamedTuple):
+    pin: Callable[[Any], Any]
+
+    def start(self, context: WorkerContext) -> Callable[[Outcome], Any]:
+        torch.set_num_threads(1)  # or a large copy would take every core from the workers
+        return lambda outcome: _with_batch(self.pin, outcome())
 
 
 class _Mapped:
@@ -60,12 +78,54 @@ class _Mapped:
         task, result = self._feed.next()
         return task, _with_batch(self._function, result)
 
+    def finish_aside(self, job: Job) -> bool:
+        return False
+
 
 def _with_batch(function: Callable[[Any], Any], result: Any) -> Any:
-    if type(result) is not Result:
-        return function(result)
-    result.batch = function(result.batch)
-    return result
+    try:
+        if type(result) is not Result:
+            return function(result)
+        result.batch = function(result.batch)
+        return result
+    except StopIteration as error:  # it would end the epoch without a word
+        raise RuntimeError("StopIteration was raised while a batch was pinned or moved") from error
+
+
+def _moved(device: torch.device, leaf: Any) -> Any:
+    if device.type == "mps" and isinstance(leaf, torch.Tensor) and leaf.dtype in _NARROWED_FOR_MPS:
+        narrow = _NARROWED_FOR_MPS[leaf.dtype]
+        warn(
+            f"MPS has no {leaf.dtype}, so such tensors arrive as {narrow}, with about 7 digits. "
+            "To choose for yourself, convert them in the dataset or in batch_transform."
+        )
+        leaf = leaf.to(narrow)
+    moved = leaf.to(device) if has(leaf, "to") else None
+    return leaf if moved is None else moved  # some objects move in place
+
+
+class _Packed(NamedTuple):
+    """A batch, and a pinned copy of those of its tensors that can share a transfer."""
+
+    batch: Any
+    load: Load | None
+
+
+def _pack(copier: Copier, pin_memory: bool, batch: Any) -> _Packed:
+    tensors: list[torch.Tensor] = []
+
+    def note(leaf: Any) -> Any:
+        if _is_packable(leaf):
+            tensors.append(leaf)
+        return leaf
+
+    if pin_memory:
+        batch = mapped(lambda leaf: leaf if has(leaf, "to") else pinned(leaf), "to", batch)
+    return _Packed(mapped(note, "to", batch), copier.pack(tensors) if tensors else None)
+
+
+def _is_packable(leaf: Any) -> bool:
+    return is_plain_tensor(leaf) and leaf.is_cpu and leaf.numel() > 0
 
 
 class _Sent(NamedTuple):
@@ -82,8 +142,9 @@ class _OnCuda:
 
     def __init__(self, feed: Feed, device: torch.device, pin_memory: bool) -> None:
         index = torch.cuda.current_device() if device.index is None else device.index
-        self._feed, self._device, self._pin_memory = feed, torch.device("cuda", index), pin_memory
-        self._copier = _Copier(self._device)
+        self._device = torch.device("cuda", index)
+        self._copier = Copier(self._device)
+        self._feed = _pinning(feed, partial(_pack, self._copier, pin_memory))
         self.can_run_ahead = feed.can_run_ahead
         self._queue: deque[_Sent | Exception] = deque()
 
@@ -108,133 +169,21 @@ class _OnCuda:
         return task, result
 
     def _send(self, task: Task, result: Any) -> _Sent:
-        found: list[Any] = []
-
-        def note(leaf: Any) -> Any:
-            found.append(leaf)
-            return leaf
-
-        _with_batch(partial(_map, note, "to"), result)
-        sources = [leaf for leaf in found if _is_packable(leaf)]
-        tensors, event = self._copier.copy(sources) if sources else ([], None)
+        batch, load = result.batch if type(result) is Result else result
+        tensors, event = self._copier.send(load) if load else ([], None)
         copies = iter(tensors)
 
         def place(leaf: Any) -> Any:
-            if _is_packable(leaf):
-                return next(copies)
-            if self._pin_memory and not _has(leaf, "to"):
-                return _pinned(leaf)
-            return _moved(self._device, leaf)  # on the caller's stream, so it needs no ordering
+            # What moves itself does so on the caller's stream, and so needs no ordering.
+            return next(copies) if _is_packable(leaf) else _moved(self._device, leaf)
 
-        return _Sent(task, _with_batch(partial(_map, place, "to"), result), tensors, event)
+        result = _with_batch(lambda _: mapped(place, "to", batch), result)
+        return _Sent(task, result, tensors, event)
+
+    def finish_aside(self, job: Job) -> bool:
+        return False
 
     def close(self) -> None:
         self._queue.clear()
-        self._copier.release()
         self._feed.close()
-
-
-def _is_packable(leaf: Any) -> bool:
-    return is_plain_tensor(leaf) and leaf.is_cpu and leaf.numel() > 0
-
-
-class _Copier:
-    """Takes tensors to a GPU in one transfer, from a pinned buffer, on a side stream."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, _side_stream(device)
-        self._buffers: deque[tuple[torch.Tensor, Any]] = deque()  # each with its last copy's event
-
-    def copy(self, tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], Any]:
-        """Copies, and the event after which they are whole. `tensors` are free again at once."""
-        places, size = [], 0
-        for tensor in tensors:
-            dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor)  # as `to` does
-            places.append(_Place(tensor.dtype, tensor.shape, dense.stride(), size))
-            size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        # The mode of this call is not the one that the buffer, or a batch sent ahead, is used in.
-        with torch.inference_mode(False), torch.cuda.stream(self._stream):
-            buffer = self._free_buffer(size)
-            for tensor, place in zip(tensors, places, strict=True):
-                place.within(buffer).copy_(tensor)
-            block = buffer[:size].to(self._device, non_blocking=True)
-            # Views of the block would share its life and its autograd version: keeping a batch's
-            # labels would keep its images. A copy within the device costs little.
-            copies = [place.within(block).clone() for place in places]
-            event = self._stream.record_event()
-        self._buffers.append((buffer, event))
-        return copies, event
-
-    def _free_buffer(self, size: int) -> torch.Tensor:
-        """At least `size` pinned bytes that no transfer is reading."""
-        if len(self._buffers) == _BUFFERS:
-            buffer, event = self._buffers.popleft()
-            event.synchronize()
-            if len(buffer) >= size:
-                return buffer
-        capacity = 1 << (size - 1).bit_length()  # torch's allocator rounds up to this anyway
-        return torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=True)
-
-    def release(self) -> None:
-        """Give the buffers back to torch, which lends none out while a transfer is reading it."""
-        self._buffers.clear()
-
-
-class _Place(NamedTuple):
-    """Where a tensor lies in a buffer of bytes."""
-
-    dtype: torch.dtype
-    shape: torch.Size
-    strides: tuple[int, ...]
-    start: int
-
-    def within(self, buffer: torch.Tensor) -> torch.Tensor:
-        offset = self.start // self.dtype.itemsize
-        return buffer.view(self.dtype).as_strided(self.shape, self.strides, offset)
-
-
-@cache
-def _side_stream(device: torch.device) -> Any:
-    """One for all epochs and loaders, since torch caches freed device memory stream by stream."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-
-
-def _has(value: Any, method: str) -> bool:
-    """Asks the class, so that a field or a key of that name does not count."""
-    return callable(getattr(type(value), method, None))
-
-
-def _pinned(leaf: Any) -> Any:
-    return leaf.pin_memory() if _has(leaf, "pin_memory") else leaf
-
-
-def _moved(device: torch.device, leaf: Any) -> Any:
-    moved = leaf.to(device) if _has(leaf, "to") else None
-    return leaf if moved is None else moved  # some objects move in place
-
-
-def _map(function: Callable[[Any], Any], method: str, value: Any) -> Any:
-    """`value` with `function` applied to each leaf. Whatever has `method` counts as one."""
-    if type(value) is Padded and method == "to":
-        values, mask = _map(function, method, (value.values, value.mask))
-        return Padded(values, value.lengths, mask)
-    if _has(value, method):
-        return function(value)
-    items = list(value) if isinstance(value, deque | UserList) else children(value)
-    if items is None:
-        return function(value)
-    return _rebuilt(value, [_map(function, method, item) for item in items])
-
-
-def _rebuilt(container: Any, items: list[Any]) -> Any:
-    """As `rebuild`, for the further containers that torch's collation keeps the type of."""
-    if isinstance(container, deque | UserList):
-        clone = copy.copy(container)
-        clone.clear()
-        clone.extend(items)
-        return clone
-    rebuilt = rebuild(container, items)
-    if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
-        with suppress(TypeError):
-            return type(container)(rebuilt)  # type: ignore[call-arg]
-    return rebuilt
+        self._copier.release()

@@ -57,6 +57,24 @@ def get_stuck():
     time.sleep(600)
 
 
+def give_up_on_alarm():
+    """The usual way to limit the time that decoding may take."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.05)
+    try:
+        get_stuck()
+    except KeyboardInterrupt:
+        return "gave up"
+
+
+def reservation(batch):
+    """A transform that gives the actor's placement group and CPUs."""
+    import ray
+
+    context = ray.get_runtime_context()
+    return context.get_placement_group_id(), context.get_assigned_resources().get("CPU", 0)
+
+
 def whereabouts(batch):
     """A transform that adds the actor's process and node."""
     import ray

@@ -21,7 +21,7 @@ from batchline import torch as with_torch
 from batchline.executors import ray as executor
 from batchline.numpy import DataLoader
 from tests.executors import ray_datasets as data
-from tests.executors.ray_cluster import connect, two_nodes
+from tests.executors.ray_cluster import NODE, connect, two_nodes
 from tests.helpers import assert_same
 
 
@@ -146,6 +146,21 @@ def test_errors_come_in_their_turn_and_the_actor_goes_on():
     assert list(iterator) == [30, 4]
 
 
+def test_user_code_runs_on_the_main_thread_and_so_can_use_signals():
+    dataset = data.Faulty(2, {1: data.give_up_on_alarm})
+    assert list(on_ray(dataset, None, num_workers=1)) == [0, "gave up"]
+
+
+def test_torch_has_a_thread_for_each_of_an_actors_cpus(cluster):
+    node = cluster.add_node(**NODE | {"num_cpus": 2})
+    options = {"num_workers": 1, "kind": with_torch.DataLoader, "ray": bl.RayExecutor(num_cpus=2)}
+    loader = on_ray(range(4), batch_transform=lambda _: torch.get_num_threads(), **options)
+    try:
+        assert list(loader) == [2]
+    finally:
+        cluster.remove_node(node)
+
+
 def test_skipped_samples_are_reported():
     loader = on_ray(data.Faulty(8, {5: lambda: 1 / 0}), num_workers=1, on_error="skip")
     with pytest.warns(UserWarning, match="Skipped sample 5"):
@@ -200,7 +215,7 @@ def test_a_timeout_shows_where_the_actor_is():
     loader = on_ray(data.Faulty(8, {7: data.get_stuck}), num_workers=1, persistent_workers=True)
     next(iter(loader))  # so that starting the actor does not count
     loader.timeout = 0.5
-    with pytest.raises(RuntimeError, match=r"(?s)timed out.*in get_stuck"):
+    with pytest.raises(RuntimeError, match=r"(?s)timed out after 0\.5 s.*in get_stuck"):
         list(loader)
 
 

@@ -1,4 +1,4 @@
-"""RayExecutor. Whatever needs Ray itself is in ray_scenarios.py, and runs on one cluster."""
+"""RayExecutor. Whatever needs Ray itself is in the files of scenarios, each on one cluster."""
 
 import importlib.util
 import pickle
@@ -13,8 +13,9 @@ from tests.helpers import run_python
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
-def test_the_scenarios_pass_on_a_two_node_cluster():
-    launch("-m", "pytest", "-p", "no:cacheprovider", "tests/executors/ray_scenarios.py")
+@pytest.mark.parametrize("name", ["ray_scenarios", "ray_hosted_scenarios"])
+def test_the_scenarios_pass_on_a_two_node_cluster(name):
+    launch("-m", "pytest", "-p", "no:cacheprovider", f"tests/executors/{name}.py")
 
 
 def test_it_is_a_description_that_can_be_pickled():

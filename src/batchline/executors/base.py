@@ -19,13 +19,14 @@ Allocate: TypeAlias = Callable[[int], Array | None]
 
 
 class WorkerContext(NamedTuple):
-    """Which worker this is, and where it runs."""
+    """Which worker this is, where it runs, and how many cores are its own."""
 
     worker: int
     count: int  # type: ignore[assignment]
     own_process: bool
     forked: bool = False
     allocate: Allocate | None = None
+    cores: int = 1
 
 
 class Job(Protocol):

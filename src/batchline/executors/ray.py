@@ -11,7 +11,6 @@ import socket
 import sys
 import threading
 import time
-import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
@@ -19,6 +18,7 @@ from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing import AuthenticationError, connection
 from typing import Any, NamedTuple, TypeAlias
 
 from batchline.errors import Failure, warn
@@ -33,11 +33,13 @@ from batchline.executors.base import (
     started,
 )
 from batchline.executors.pickling import quickened, setting_aside
+from batchline.executors.ray_placement import capturing_group, find_room
+from batchline.executors.threads import stack_of
 from batchline.kernels import Array
 
 _PLACEMENT_S = 15.0  # an actor that has not started by then is taken to be waiting for room
 _CHECK_EVERY_S = 0.5
-_STACK_WAIT_S = 5.0
+_STACK_WAIT_S = 15.0  # Ray may have to start a process to ask
 _OUT_OF_BAND_BYTES = 32 << 10  # smaller arrays are quicker inside the pickle
 
 _Parcel: TypeAlias = tuple[bytes, list[Array]]
@@ -58,7 +60,8 @@ class RayExecutor(Launcher):
 
     It never starts Ray: call `ray.init()` before iterating. Every node needs batchline, and any
     file that the dataset reads, at the same path. Actors take seconds to start, so keep them with
-    `persistent_workers=True`.
+    `persistent_workers=True`. Inside a Ray Tune trial they take the room that its placement group
+    has to spare, and then the cluster's.
     """
 
     num_cpus: float = 1
@@ -103,10 +106,10 @@ class _Call(NamedTuple):
 class _Actor:
     """The caller's hold on one actor, and the calls whose answers it has yet to hand on."""
 
-    def __init__(self, handle: Any, replacement: bool) -> None:
-        self.handle, self.replacement = handle, replacement
+    def __init__(self, handle: Any, can_share: bool) -> None:
+        self.handle, self.can_share = handle, can_share
         self.calls: deque[_Call] = deque()
-        self.placed: futures.Future[Any] = handle.__ray_ready__.remote().future()
+        self.placed: futures.Future[tuple[str, Any, bytes]] = handle.address.remote().future()
         self.overdue_at = time.monotonic() + _PLACEMENT_S
 
     def call(self, ticket: int, message: _Parcel) -> None:
@@ -132,22 +135,31 @@ class _Actors(Executor):
             raise
         self._job: Any = ray.put(parcel)
         # Ray must not restart or retry by itself: only the engine knows what may be done twice.
-        fixed: dict[str, Any] = {"max_restarts": 0, "concurrency_groups": {"probe": 1}}
-        self._class = ray.remote(**fixed)(LoadingActor)
+        self._class = ray.remote(max_restarts=0)(LoadingActor)
+        self._group = capturing_group(options)
+        self._places = find_room(self._group, options, size) if self._group else [{}] * size
+        if sharing := sum("num_cpus" in place for place in self._places):
+            warn(
+                f"Neither the placement group that this runs in nor the cluster has CPUs free for "
+                f"{sharing} of {size} DataLoader workers, so those will share the group's. Give "
+                "the group a bundle for each, or pass RayExecutor(num_cpus=0) to share on purpose."
+            )
         self._actors: dict[int, _Actor] = {}
         self._stop = weakref.finalize(self, _stop, self._actors, self._session)
         for worker in range(size):
-            self._start(worker, replacement=False)
+            self._start(worker, can_share=self._group is not None)
 
-    def _start(self, worker: int, replacement: bool, **overrides: Any) -> _Actor:
-        context = WorkerContext(worker, self.size, own_process=True)
-        handle = self._class.options(**self._options | overrides).remote(self._job, context)
-        self._actors[worker] = _Actor(handle, replacement)
+    def _start(self, worker: int, can_share: bool, **overrides: Any) -> _Actor:
+        options = self._options | self._places[worker] | overrides
+        cpus = options.get("num_cpus", 0)
+        context = WorkerContext(worker, self.size, own_process=True, cores=max(1, int(cpus)))
+        handle = self._class.options(**options).remote(self._job, context)
+        self._actors[worker] = _Actor(handle, can_share and cpus > 0)
         return self._actors[worker]
 
     def submit(self, worker: int, ticket: int, message: Any) -> None:
         if _session() == self._session:  # otherwise `receive` says so, which ends the epoch
-            actor = self._actors.get(worker) or self._start(worker, replacement=True)
+            actor = self._actors.get(worker) or self._start(worker, can_share=True)
             actor.call(ticket, _pack(message))
 
     def receive(self, timeout: float) -> list[tuple[int, Outcome] | Lost]:
@@ -189,13 +201,16 @@ class _Actors(Executor):
         return events
 
     def _hurry(self, worker: int, actor: _Actor) -> None:
-        """Deal with an actor that Ray finds no room for. A replacement makes do with less."""
+        """Deal with an actor that Ray finds no room for.
+
+        A replacement makes do with less, and so does one that a placement group's task started.
+        """
         actor.overdue_at = float("inf")
         waiting = f"DataLoader worker {worker} has waited {_PLACEMENT_S:g} seconds to start"
-        if actor.replacement and self._options.get("num_cpus"):
+        if actor.can_share:
             warn(f"{waiting}, so it will share the cluster's CPUs instead of reserving any.")
             _stop({worker: actor}, self._session)
-            sharing = self._start(worker, replacement=False, num_cpus=0)
+            sharing = self._start(worker, can_share=False, num_cpus=0)
             for ticket, message, _ in actor.calls:
                 sharing.call(ticket, message)
         else:
@@ -209,18 +224,30 @@ class _Actors(Executor):
 
         free = ray.available_resources()
         names = ["CPU", "GPU", *self._options.get("resources", ())]
+        strategy = self._options.get("scheduling_strategy")
+        group = self._group or getattr(strategy, "placement_group", None)
+        beside = f", outside a placement group with bundles {group.bundle_specs}" if group else ""
         return (
             f"Each of {self.size} actors asks Ray for {self._options}, and the cluster has "
-            f"{ {name: free.get(name, 0) for name in names} } free."
+            f"{ {name: free.get(name, 0) for name in names} } free{beside}."
         )
 
     def stack(self, worker: int) -> str:
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
         actor = self._actors[worker]
         if not actor.placed.done():
             return f"(It has not started. {self._shortage()})"
         try:
-            asked = actor.handle.stack.options(concurrency_group="probe").remote()
-            return str(asked.future().result(_STACK_WAIT_S))
+            node, *listener = actor.placed.result()
+            ask = ray.remote(_read_stack).options(
+                num_cpus=0,
+                max_retries=0,
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+                runtime_env=self._options.get("runtime_env"),
+            )
+            return str(ask.remote(*listener).future().result(_STACK_WAIT_S))
         except Exception:
             return "(it does not answer)"
 
@@ -241,26 +268,45 @@ def _stop(actors: dict[int, _Actor], session: Hashable) -> None:
 
 
 class LoadingActor:
-    """What runs on the cluster. Ray's dashboard and logs show it by this name."""
+    """What runs on the cluster. Ray's dashboard and logs show it by this name.
+
+    Only an actor that takes one call at a time runs it on the main thread, which `signal.signal`
+    needs. So a busy one cannot be asked where it is through Ray, and tells that on a local port.
+    """
 
     def __init__(self, job: _Parcel, context: WorkerContext) -> None:
         self._job, self._seat = _Shipped(job), context
         self._where = f"DataLoader worker {context.worker}, a Ray actor on {socket.gethostname()}"
         self._answer: Callable[[Any], Any] | None = None
-        self._thread = 0
+        self._key = os.urandom(32)
+        self._listener = connection.Listener(("127.0.0.1", 0), authkey=self._key)
+        threading.Thread(target=_tell_stack, args=(self._listener,), daemon=True).start()
+
+    def address(self) -> tuple[str, Any, bytes]:
+        """Its node, the address there that tells its stack, and the key to that."""
+        import ray
+
+        return ray.get_runtime_context().get_node_id(), self._listener.address, self._key
 
     def answer(self, message: _Parcel) -> _Parcel:
-        if self._answer is None:  # not in __init__, which Ray runs on another thread
-            self._thread = threading.get_ident()
+        if self._answer is None:  # not in __init__, whose time counts as waiting for room
             self._answer = started(self._job, self._seat)
         try:
             return _pack_batch(self._answer(_unpack(message)))
         except Exception as error:
             return _pack(Failure(error, f"Raised in {self._where}"))
 
-    def stack(self) -> str:
-        frame = sys._current_frames().get(self._thread)
-        return "".join(traceback.format_stack(frame)).rstrip() if frame else "(it is idle)"
+
+def _tell_stack(listener: connection.Listener) -> None:
+    while True:
+        with suppress(AuthenticationError, ConnectionError, EOFError), listener.accept() as asker:
+            asker.send(stack_of(threading.main_thread()))
+
+
+def _read_stack(address: Any, key: bytes) -> str:
+    """Runs on the actor's node."""
+    with connection.Client(address, authkey=key) as actor:
+        return str(actor.recv())
 
 
 class _Shipped:

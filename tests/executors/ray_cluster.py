@@ -6,6 +6,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -75,3 +76,10 @@ def connect(cluster):
     import ray
 
     ray.init(address=cluster.address, _node_ip_address="127.0.0.1")
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)

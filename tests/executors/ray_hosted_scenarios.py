@@ -15,7 +15,7 @@ import batchline as bl
 from batchline.executors import ray as executor
 from batchline.numpy import DataLoader
 from tests.executors import ray_datasets as data
-from tests.executors.ray_cluster import two_nodes
+from tests.executors.ray_cluster import eventually, two_nodes
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -30,6 +30,7 @@ def group_of(*cpus):
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+    eventually(lambda: ray.available_resources().get("CPU") == 2)  # the last test's are back
     group = ray.util.placement_group([{"CPU": number} for number in cpus])
     ray.get(group.ready())
     try:
@@ -38,12 +39,13 @@ def group_of(*cpus):
         ray.util.remove_placement_group(group)
 
 
-def trial(workers, epochs=1, **options):
+def trial(workers, epochs=1, patience=60):
     """Whether each actor is in this task's group, with the CPUs that it has; and the warnings."""
     import ray
 
     ours = ray.get_runtime_context().get_placement_group_id()
-    options = {"executor": bl.RayExecutor(**options), "batch_transform": data.reservation}
+    executor._PLACEMENT_S = patience  # on a busy machine, starting can take the usual 15 seconds
+    options = {"executor": bl.RayExecutor(), "batch_transform": data.reservation}
     loader = DataLoader(range(workers), num_workers=workers, timeout=60, **options)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
@@ -77,8 +79,8 @@ def test_actors_leave_a_full_group_and_then_share_its_cpus():
 
 def test_an_actor_whose_room_another_has_taken_shares_too():
     def outrun():
-        executor._PLACEMENT_S, executor.find_room = 1, lambda group, options, count: [{}] * count
-        return trial(1)
+        executor.find_room = lambda group, options, count: [{}] * count
+        return trial(1, patience=1)
 
     with group_of(1) as strategy:
         actors, warning = within(strategy, outrun)

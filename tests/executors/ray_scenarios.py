@@ -21,7 +21,7 @@ from batchline import torch as with_torch
 from batchline.executors import ray as executor
 from batchline.numpy import DataLoader
 from tests.executors import ray_datasets as data
-from tests.executors.ray_cluster import NODE, connect, two_nodes
+from tests.executors.ray_cluster import NODE, connect, eventually, two_nodes
 from tests.helpers import assert_same
 
 
@@ -39,13 +39,6 @@ def on_ray(dataset, batch_size=4, num_workers=2, kind=DataLoader, ray=None, **op
 def local(dataset, batch_size=4, epochs=1, kind=DataLoader, **options):
     loader = kind(dataset, batch_size, seed=7, **options)
     return [batch for _ in range(epochs) for batch in loader]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_two_nodes_give_a_local_runs_batches_from_one_shipment_and_resume():

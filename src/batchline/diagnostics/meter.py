@@ -1,15 +1,34 @@
-"""Measuring an epoch for the report, so seldom that a tight loop does not pay for it."""
+"""Measuring an epoch for the report, so seldom that a tight loop does not pay for it.
+
+The `Meter` stands where batches are delivered, and a `Probe` wherever they are made.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
+from batchline.diagnostics.findings import Findings
+from batchline.diagnostics.padding import Padding, is_kept, padding_of
 from batchline.diagnostics.report import Report
-from batchline.structure import Padded, leaves
+from batchline.diagnostics.stopwatch import FUSED, TRANSFORMING, Stopwatch, Timing
+from batchline.steps import Task
 
 _MEASURE_EVERY_S = 2e-3
+_PROBE_EVERY_S = 20e-3
 _MAX_STRIDE = 499
+_SLOW_GATHER_S = 2e-3  # it may be waiting for a mapped file
+_LOOKS = 3  # at batches that show no padding, before the rest are taken to have none
+_TIMED_TASKS = 8
+
+
+class Making(NamedTuple):
+    """What a probe found, which travels with the batch that it was found on."""
+
+    timing: Timing
+    is_warm_up: bool
+    padding: Padding | None
 
 
 class Meter:
@@ -17,8 +36,12 @@ class Meter:
 
     def __init__(self, report: Report) -> None:
         self._report, self._setup_seconds = report, 0.0
-        self._stride, self._has_padding = 1, True
+        self._findings: Findings | None = None  # known once the epoch has begun
+        self._stride, self._looks = 1, 1 if report.batches else _LOOKS
         self._asked_at = self._settled_at = 0.0
+        self._probed_padding: Padding | None = None
+        self._times_gather = False
+        self._stopwatch: Stopwatch | None = None
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -29,32 +52,132 @@ class Meter:
 
     def start(self) -> None:
         """The loop has asked for a batch."""
+        self._stopwatch = Stopwatch(FUSED, self._stride, alone=True) if self._times_gather else None
         self._asked_at = perf_counter() - self._setup_seconds
         self._settled_at = self._settled_at or self._asked_at
         self._setup_seconds = 0.0
 
+    def note(self, making: Making) -> None:
+        findings, self._probed_padding = self._findings or self._report._findings, making.padding
+        if making.is_warm_up:
+            findings.warm_up = findings.warm_up.plus(making.timing)
+        elif not self._stopwatch:
+            findings.timing = findings.timing.plus(making.timing)
+
     def record(self, batch: Any, unused: int) -> int:
         """The batch has come, `unused` batches early. Returns how many may now pass unmeasured."""
-        now, report, stride = perf_counter(), self._report, self._stride - unused
-        report.waiting_seconds += (now - self._asked_at) * stride
-        if self._has_padding:
-            padded = [leaf for leaf in leaves(batch, Padded) if isinstance(leaf, Padded)]
-            self._has_padding = bool(padded)
-            for _, lengths, mask in padded:
-                report.real_steps += stride * sum(lengths.tolist())
-                report.padded_steps += stride * mask.shape[0] * mask.shape[1]
+        now, stride = perf_counter(), self._stride - unused
+        wait, findings = now - self._asked_at, self._findings
+        if findings is None:
+            findings = self._findings = self._report._findings
+            findings.restarting_seconds += wait if findings.starts else 0.0
+            findings.starting_seconds += wait
+            findings.starts += 1
+        elif self._stopwatch:
+            findings.timing = findings.timing.plus(self._stopwatch.stop())
+        elif wait > _SLOW_GATHER_S and findings.setting.pure and not findings.setting.workers:
+            self._times_gather = findings.wait > _SLOW_GATHER_S and not findings.has_slow_sampler
+        self._report.waiting_seconds += wait * stride
+        findings.waiting_seconds += wait * stride
+        if self._looks or self._probed_padding:
+            self._count_padding(batch, stride, findings)
         period = max(now - self._settled_at, 1e-9) / stride
         self._settle(stride, now)
         # An odd stride does not fall into step with workers that take turns.
         self._stride = min(int(_MEASURE_EVERY_S / period), 2 * stride, _MAX_STRIDE) | 1
         return self._stride - 1
 
+    def _count_padding(self, batch: Any, stride: int, findings: Findings) -> None:
+        """Where a transform or a device hides it, the latest that a probe has seen stands in."""
+        padding = padding_of(batch, findings.padding.padded > 0) if self._looks else None
+        self._looks = _LOOKS if padding else max(self._looks - 1, 0)
+        if padding := padding or self._probed_padding:
+            findings.padding = findings.padding.plus(padding, stride)
+            self._report.real_steps += stride * padding.real
+            self._report.padded_steps += stride * padding.padded
+
+    def uncounted(self, unused: int) -> int:
+        """How many batches have passed unmeasured, if `unused` more still could."""
+        return self._stride - 1 - unused
+
     def stop(self, unused: int, finished: bool) -> None:
         """The epoch is over, with `unused` of the batches that could have passed still to come."""
         # An iterator that was abandoned may be closed long after its loop.
-        self._settle(self._stride - 1 - unused, perf_counter() if finished else self._settled_at)
+        self._settle(self.uncounted(unused), perf_counter() if finished else self._settled_at)
 
     def _settle(self, batches: int, now: float) -> None:
+        seconds, self._settled_at = now - self._settled_at, now
         self._report.batches += batches
-        self._report.loop_seconds += now - self._settled_at
-        self._settled_at = now
+        self._report.loop_seconds += seconds
+        if findings := self._findings:
+            findings.batches += batches
+            findings.loop_seconds += seconds
+
+
+class Probe:
+    """Times the stages of some of the batches that one worker makes in one epoch.
+
+    Attributes:
+        untimed: How many more batches may pass before it wants to time one.
+    """
+
+    def __init__(self, alone: bool) -> None:
+        self.untimed, self._alone = 0, alone
+        self._stride, self._stopped_at = 1, 0.0
+        self._stopwatch: Stopwatch | None = None
+        self._is_warm_up = self._has_padding = False
+        self._looks = _LOOKS
+        self._padding: Padding | None = None
+
+    def start(self, stage: str, is_check: bool) -> None:
+        self._is_warm_up, self._padding = is_check or not self._stopped_at, None
+        self._stopwatch = Stopwatch(stage, self._stride, self._alone)
+
+    def resume(self, making: Making) -> None:
+        """Go on with a batch that another worker's probe has timed so far."""
+        self._is_warm_up, self._padding = making.is_warm_up, making.padding
+        self._stopwatch = Stopwatch(TRANSFORMING, making.timing.batches, self._alone)
+        self._stopwatch.clocks.update(making.timing.clocks)
+
+    def enter(self, stage: str) -> None:
+        if self._stopwatch:
+            self._stopwatch.enter(stage)
+
+    def transforming(self, batch: Any) -> None:
+        if self._stopwatch:
+            with self._stopwatch.paused(TRANSFORMING):
+                self._padding = self._look(batch)
+
+    def stop(self, batch: Any) -> Making:
+        assert self._stopwatch
+        timing, self._stopwatch, now = self._stopwatch.stop(), None, perf_counter()
+        period = max(now - self._stopped_at, 1e-9) / self._stride
+        self._stride = 1 if self._is_warm_up else min(int(_PROBE_EVERY_S / period), _MAX_STRIDE) | 1
+        self.untimed, self._stopped_at = self._stride - 1, now
+        padding = self._look(batch)
+        if not padding and self._padding and is_kept(self._padding, batch):
+            padding = self._padding
+        self._has_padding |= bool(padding)
+        self._looks = _LOOKS if padding else max(self._looks - 1, 0)
+        return Making(timing, self._is_warm_up, padding)
+
+    def _look(self, batch: Any) -> Padding | None:
+        return padding_of(batch, self._has_padding) if self._looks else None
+
+
+def timed_tasks(tasks: Iterator[Task], report: Report) -> Iterator[Task]:
+    """`tasks`, of which the first few tell how long the sampler takes. The rest cost nothing."""
+    rest = [tasks]
+
+    def timed() -> Iterator[Task]:
+        times = []
+        for _ in range(_TIMED_TASKS):
+            started = perf_counter()
+            if (task := next(tasks, None)) is None:
+                rest.clear()  # some iterators start over once they have ended
+                return
+            times.append(perf_counter() - started)
+            report._findings.sampling_seconds = sorted(times)[(len(times) - 1) // 2]
+            yield task
+
+    return chain.from_iterable(chain([timed()], rest))

@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
+from batchline.diagnostics.findings import Findings, Setting
 from batchline.diagnostics.hazards import Concern
 from batchline.diagnostics.outline import Outline
 from batchline.diagnostics.report import Report
 from batchline.errors import Skipped, name_samples, warn
-from batchline.kernels import usable_cores
 from batchline.sources.base import Work
 
 _MAX_SIGNS = 1024
@@ -44,12 +44,13 @@ class Monitor:
         self._warned: set[str] = set()
         self._signs: set[Hashable] = set()
 
-    def note_route(self, route: Route, *, transformed: bool, bucketed: bool) -> None:
+    def note_route(self, route: Route, setting: Setting) -> None:
         report = self.report
         report.executor, report.workers = route.executor, route.workers
         report.path, report.reason, report._outline = _PATHS[route.work], None, None
-        pure = route.work is Work.GATHER and not transformed
-        report._note_setting(pure, bucketed, usable_cores())
+        if setting != report._findings.setting:
+            sampling = report._findings.sampling_seconds  # workers' first tasks are drawn by now
+            report._findings = Findings(setting, sampling_seconds=sampling)
         if route.outline:
             self.note_outline(route.outline)
 

@@ -1,11 +1,18 @@
 """What a loader has measured about itself, and what follows from it."""
 
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from batchline.diagnostics.advice import advise
+from batchline.diagnostics.findings import Findings, Setting
 from batchline.diagnostics.outline import Outline
+from batchline.diagnostics.padding import Padding
+from batchline.diagnostics.stopwatch import FUSED, SAMPLING, STAGES, Stage, total
 
-_WORKER_WORTHY_SECONDS = 2e-3  # a quicker batch costs about as much to hand over as to make
+_WIDTH = 88
+_PLACES = {"threads": ("thread", "threads"), "processes": ("process", "processes")}
+_WORTHY_SHARE = 0.1  # of a stage, for a part of it to be printed
 
 
 @dataclass(repr=False)
@@ -20,10 +27,11 @@ class Report:
         batches: How many have been delivered.
         loop_seconds: Time from asking for an epoch's first batch to getting its last, summed.
         waiting_seconds: The part of that spent waiting for a batch.
-        real_steps, padded_steps: The steps of `Padded` batches, without and with their padding.
+        real_steps, padded_steps: The steps of padded batches, without and with their padding.
         skipped: Samples left out by `on_error="skip"`.
 
     Where a step takes under 2 ms, waiting and padding are estimated from a sample of the batches.
+    These fields cover all epochs. `stages` and `advice` go by those since the options last changed.
     """
 
     path: str = "not started"
@@ -36,13 +44,25 @@ class Report:
     real_steps: int = 0
     padded_steps: int = 0
     skipped: int = 0
-    _pure: bool = False
-    _bucketed: bool = False
-    _cores: int = 1
     _outline: Outline | None = None
+    _findings: Findings = field(default_factory=Findings)
 
-    def _note_setting(self, pure: bool, bucketed: bool, cores: int) -> None:
-        self._pure, self._bucketed, self._cores = pure, bucketed, cores
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        released = Findings(Setting(bucketed=state.get("_bucketed", False)))  # which kept none
+        vars(self).update({"_findings": released, **state})
+
+    def _snapshot(self, uncounted: int) -> "Report":
+        return replace(self, batches=self.batches + uncounted, _findings=replace(self._findings))
+
+    @property
+    def stages(self) -> dict[str, Stage]:
+        """The seconds that an average batch spends in each stage, wherever it is made.
+
+        The names are "reading", "collating" and "transforming"; "reading and collating" for what a
+        source or a batch program does in one; and "sampling", if the sampler is slow. Each has
+        `seconds`, the sum of its `computing`, `waiting` and `queued`.
+        """
+        return self._findings.stages
 
     @property
     def program(self) -> str | None:
@@ -56,76 +76,97 @@ class Report:
 
     @property
     def padding_share(self) -> float | None:
-        """The share of delivered steps that were padding. None if no batch held a `Padded`."""
+        """The share of delivered steps that were padding. None if no batch showed any."""
         return 1 - self.real_steps / self.padded_steps if self.padded_steps else None
 
     @property
     def advice(self) -> str:
         """The one change that would help most."""
-        padding = self.padding_share or 0
         if not self.batches:
             return "Run some batches first."
         if self.skipped:
             return "Look at loader.errors: the model never saw the skipped samples."
-        if padding > max(0.2, self.waiting_share) and not self._bucketed:
-            return (
-                f"{padding:.0%} of what the model reads is padding. batch_sampler="
-                "batchline.BucketSampler(lengths, max_tokens=...) would remove most of it."
+        findings = self._findings
+        if not findings.batches:  # then the totals are all that there is to go by
+            totals = self.batches, self.loop_seconds, self.waiting_seconds
+            padding = Padding(self.real_steps, self.padded_steps)
+            findings = Findings(
+                Setting(bucketed=findings.setting.bucketed), *totals, padding=padding
             )
-        if self.waiting_share < 0.1:
-            return f"Nothing to tune: a faster loader could save at most {self.waiting_share:.1%}."
-        if self._pure:
-            return "Loading is only copying. A larger batch_size spreads its fixed cost further."
-        wait, lines = (
-            self.waiting_seconds / self.batches,
-            self._outline and self._outline.each_sample,
-        )
-        if wait < 5e-4 and self.reason and not lines:
-            return "Samples are cheap, so Python is the cost. Put the data in a batchline.Table."
-        more = min(self._cores, 2 * self.workers or 4)
-        workers_help = self.workers < self._cores and (
-            self.workers or wait >= _WORKER_WORTHY_SECONDS
-        )
-        if lines and self.executor != "threads":
-            otherwise = f" Otherwise, try num_workers={more}." if workers_help else ""
-            return f"{lines[0].where} runs for each sample. {lines[0].hint}{otherwise}"
-        if workers_help:
-            return f"The loop waits for data. Try num_workers={more}."
-        if self.workers < self._cores:
-            return "Batches come too quickly for workers to help. Try a larger batch_size."
-        if self.executor == "threads" and self.reason:
-            return "The threads may be waiting for the GIL. Try executor='processes'."
-        return (
-            "Every core is loading. Do the repeated work once, ahead of training, or spread it "
-            "over a cluster with batchline.RayExecutor."
-        )
+        return advise(findings, self._outline)
 
     def __repr__(self) -> str:
-        where = f"on {self.workers} {self.executor}" if self.workers else "in the training process"
+        if self.path == Report.path:
+            return _filled("path", f"{self.path}: no epoch has begun")
         padding = self.padding_share
-        lines = {
-            "path": f"{self.path}, {where.replace('ray', 'Ray actors')}",
-            "because": self.reason,
-            "waiting": f"{self.waiting_share:.1%} of the loop ({self.waiting_seconds:.3g} s of "
-            f"{self.loop_seconds:.3g} s, {self.batches:,} batches)",
-            "padding": None if padding is None else f"{padding:.1%} of the steps delivered",
-            "skipped": f"{self.skipped:,} sample{'s' * (self.skipped > 1)}"
-            if self.skipped
-            else None,
-            "advice": self.advice,
-        }
-        filled = [
-            textwrap.fill(
-                text,
-                88,
-                initial_indent=f"{name:<9}",
-                subsequent_indent=" " * 9,
-                break_long_words=False,
-                break_on_hyphens=False,
+        return "\n".join(
+            line
+            for line in (
+                _filled("path", f"{self.path}, {self._place}"),
+                _filled("because", self.reason),
+                _filled("waiting", self._waiting),
+                _verbatim("making", _table(self.stages)),
+                padding is not None and _filled("padding", f"{padding:.1%} of the steps delivered"),
+                self.skipped and _filled("skipped", _counted(self.skipped, "sample", "samples")),
+                _verbatim("program", self.program),
+                self.batches and _filled("advice", self.advice),
             )
-            for name, text in lines.items()
-            if text
+            if line
+        )
+
+    @property
+    def _place(self) -> str:
+        names = _PLACES.get(self.executor, ("Ray actor", "Ray actors"))
+        return f"on {_counted(self.workers, *names)}" if self.workers else "in the training process"
+
+    @property
+    def _waiting(self) -> str:
+        if not self.batches:
+            return "no batch has been delivered"
+        text = (
+            f"{self.waiting_share:.1%} of the loop ({_time(self.waiting_seconds)} of "
+            f"{_time(self.loop_seconds)}, {_counted(self.batches, 'batch', 'batches')})"
+        )
+        starting = self._findings.starting_seconds
+        if self.batches > self._findings.starts and starting > self.waiting_seconds / 2:
+            text += f", {_time(starting)} of it for an epoch's first batch"
+        return text
+
+
+def _table(stages: dict[str, Stage]) -> str:
+    """The time to make a batch, and each stage's part in it."""
+    if not stages:
+        return ""
+    rows, width = [f"{_time(total(stages.values()).seconds)} a batch"], max(map(len, stages))
+    for name in sorted(stages, key=STAGES.index):
+        stage = stages[name]
+        parts = zip(("computing", "waiting", "queued for a core"), stage, strict=False)
+        notes = [
+            f"{seconds / stage.seconds:.0%} {kind}"
+            for kind, seconds in parts
+            if seconds > _WORTHY_SHARE * stage.seconds
         ]
-        if program := self.program:  # which has code in it, and so is not wrapped
-            filled.insert(-1, "program  " + textwrap.indent(program, " " * 9).lstrip())
-        return "\n".join(filled)
+        notes = ["in the training process"] if name == SAMPLING else notes
+        notes += ["in one pass"] if name == FUSED else []
+        rows.append(f"{name:<{width}} {_time(stage.seconds):>8}  {', '.join(notes)}".rstrip())
+    return "\n".join(rows)
+
+
+def _time(seconds: float) -> str:
+    for unit, scale in ("us", 1e6), ("ms", 1e3), ("s", 1):  # ASCII, which any console can print
+        if seconds * scale < 999.5:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds:,.0f} s"
+
+
+def _counted(count: int, one: str, many: str) -> str:
+    return f"{count:,} {one if count == 1 else many}"
+
+
+def _filled(name: str, text: str | None) -> str:
+    lines = textwrap.wrap(text or "", _WIDTH - 9, break_long_words=False, break_on_hyphens=False)
+    return _verbatim(name, "\n".join(lines))
+
+
+def _verbatim(name: str, text: str | None) -> str:
+    return f"{name:<9}{textwrap.indent(text, ' ' * 9).lstrip()}" if text else ""

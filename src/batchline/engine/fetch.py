@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchline.diagnostics import mismatch
+from batchline.diagnostics.blame import blamed, blaming
 from batchline.diagnostics.hazards import Concern
+from batchline.diagnostics.meter import Making, Probe
 from batchline.diagnostics.outline import Outline
+from batchline.diagnostics.stopwatch import COLLATING, FUSED, READING
 from batchline.engine.spec import FEW_SAMPLES, BatchProgram, Epoch, Recipe, SlowWay
-from batchline.errors import Skipped, annotate, name_samples, unpickle_skipped
+from batchline.errors import Skipped, unpickle_skipped
 from batchline.generators import global_generators, preserved_globals
 from batchline.kernels import Indices, checked_rows
 from batchline.seeding import WHOLE_BATCH, RngContext, derive_key
@@ -22,8 +25,6 @@ from batchline.sources.base import Work
 from batchline.sources.pad_collate import PadCollate
 from batchline.sources.wrapped import Declined, Wrapped, fetches_batches
 from batchline.steps import Given, Keys, Task, as_rows, key_list
-
-_TRIAL_ROWS = 8
 
 
 class Place(Enum):
@@ -51,6 +52,7 @@ class Result:
         ended: There is no batch: this worker's stream is over.
         outline: How batches are made from now on, if that has changed.
         files: Those that were read for it, if it was made before its epoch began.
+        making: Where its time went, if it is one of those that are timed.
     """
 
     batch: Any = None
@@ -61,6 +63,7 @@ class Result:
     outline: Outline | None = None
     reading: Reading | None = None
     files: dict[str | bytes, Stamp] = field(default_factory=dict)
+    making: Making | None = None
 
 
 def result_of(fetched: Any) -> Result:
@@ -87,7 +90,7 @@ class Fetcher:
         self._transform, self._transform_key = recipe.transform, derive_key(epoch.key, "transform")
         self._seeds = epoch.seeded and place is not Place.THREAD
         self._restores = epoch.seeded and place is Place.CALLER
-        custom = recipe.collate_fn
+        self._probe, custom = Probe(alone=place is not Place.THREAD), recipe.collate_fn
         self.collates_itself = custom is None or (recipe.batched and type(custom) is PadCollate)
         if like is not None and like.wrapped is not None:
             self.wrapped, self.declined, self._take = like.wrapped, None, like._take
@@ -122,22 +125,28 @@ class Fetcher:
         """Go on gathering from what the dataset holds now. False if it cannot be gathered."""
         if self.program:
             if not self.program.is_checked:  # which it can be only until then
-                rows = np.arange(min(len(self.recipe.dataset), _TRIAL_ROWS))
-                with preserved_globals(), suppress(Exception):
-                    self.load(rows, [0] * len(rows))
+                self._try_out(self._first_rows(), [0] * FEW_SAMPLES)
             self.program.freeze()
             return self.program.is_light
-        assert self.wrapped is not None
-        try:
-            if self.work is Work.GATHER:  # a vectorised dataset is checked while it can be
-                self._take(np.arange(min(len(self.recipe.dataset), _TRIAL_ROWS)))
-        except Declined as reason:
-            self.wrapped, self.declined = None, str(reason)
-            return False
-        except Exception:
-            pass  # that is for the batch with these rows to raise
-        self.wrapped.freeze()
-        return True
+        if self.work is Work.GATHER:  # and so it is with a vectorised dataset
+            self._try_out(self._first_rows(), [0] * FEW_SAMPLES)
+        if self.wrapped:
+            self.wrapped.freeze()
+        return self.wrapped is not None
+
+    def _first_rows(self) -> Indices:
+        return np.arange(min(len(self.recipe.dataset), FEW_SAMPLES))
+
+    def _try_out(self, keys: Keys, positions: Sequence[int]) -> None:
+        """Load a few samples in vain, which checks the quick way. Errors wait for their batch."""
+        with preserved_globals(), suppress(Exception), self.context(positions) as context:
+            try:
+                if self.program:
+                    self.program.load(keys, _SlowWay(self, keys, context))
+                else:
+                    self._take(checked_rows(keys, len(self.recipe.dataset)))
+            except Declined as reason:
+                self.wrapped, self.declined = None, str(reason)
 
     @property
     def work(self) -> Work:
@@ -164,6 +173,17 @@ class Fetcher:
 
     def fetch(self, task: Task) -> Any:
         """The task's batch: bare, or in a `Result`."""
+        if self._probe.untimed:
+            self._probe.untimed -= 1
+            return self._make(task)
+        program = self.program if self.program and not self.program.is_idle else None
+        stage = FUSED if program or self.wrapped is not None else READING
+        self._probe.start(stage, is_check=bool(program and not program.is_checked))
+        result = result_of(self._make(task))
+        result.making = self._probe.stop(result.batch)
+        return result
+
+    def _make(self, task: Task) -> Any:
         if not self._restores:
             return self._transformed(self._load(task), task)
         generators = global_generators()
@@ -180,10 +200,11 @@ class Fetcher:
             if not fetched.ended:
                 fetched.batch = self._transformed(fetched.batch, fetched.task or task)
             return fetched
+        self._probe.transforming(fetched)
         with RngContext(self._transform_key, task.positions or [0]) as context:
             if self._seeds:
                 context.seed_globals()
-            return self._blaming("batch_transform", task.keys, self._transform, fetched)
+            return blaming("batch_transform", task.keys, self._transform, fetched)
 
     def _load(self, task: Task) -> Any:
         batch = self._gather(task.keys) if self._transform and self.work is Work.GATHER else None
@@ -219,8 +240,7 @@ class Fetcher:
 
     def _load_by(self, program: BatchProgram, keys: Keys, positions: Sequence[int]) -> Any:
         if program.wants_trial and len(keys) > FEW_SAMPLES:
-            with preserved_globals(), suppress(Exception), self.context(positions) as context:
-                program.load(few := key_list(keys)[:FEW_SAMPLES], _SlowWay(self, few, context))
+            self._try_out(key_list(keys)[:FEW_SAMPLES], positions)
         with self.context(positions) as context:
             batch = program.load(keys, slow := _SlowWay(self, keys, context))
         if (outline := program.outline) is self._told and not slow.concerns:
@@ -247,13 +267,14 @@ class Fetcher:
             rows = checked_rows(key_list(keys), len(self.recipe.dataset))
         if self._seeds and wrapped.work is Work.USER:
             context.seed_globals()
-        return self._blaming("take", keys, self._take, rows)
+        return blaming("take", keys, self._take, rows)
 
     def _read_batch(self, keys: Keys, context: RngContext) -> Any:
+        self._probe.enter(READING)
         if self._seeds:
             context.seed_globals()
         given = keys.keys if type(keys) is Given else key_list(keys)
-        return self._blaming("__getitems__", keys, self.recipe.dataset.__getitems__, given)
+        return blaming("__getitems__", keys, self.recipe.dataset.__getitems__, given)
 
     def read(
         self,
@@ -263,6 +284,7 @@ class Fetcher:
         get: Callable[[Any], Any] | None = None,
     ) -> list[Any]:
         """The samples at `keys`. With `failed`, those that raise are put there, by row."""
+        self._probe.enter(READING)
         dataset, samples = self.recipe.dataset, []
         seed = context.seeder() if self._seeds else None
         for row, key in enumerate(keys):
@@ -282,13 +304,13 @@ class Fetcher:
         self, samples: Any, keys: Sequence[Any], context: RngContext, reseed: bool = True
     ) -> Any:
         """The batch of `samples`: bare, or in a `Result`."""
+        self._probe.enter(COLLATING)
         custom = self.recipe.collate_fn
         if not self.collates_itself:
             if self._seeds and reseed:
                 context.seed_globals()
-            return self._blaming(
-                "collate_fn", keys, custom, samples if self.recipe.batched else samples[0]
-            )
+            given = samples if self.recipe.batched else samples[0]
+            return blaming("collate_fn", keys, custom, given)  # type: ignore[arg-type]
         if not self.recipe.batched:
             return self._backend.convert_sample(samples[0])
         comparable = type(samples) is list and len(samples) == len(keys) > 0
@@ -304,14 +326,6 @@ class Fetcher:
             return Result(batch, concerns=[Concern("keys", warning)])
         return batch
 
-    def _blaming(self, stage: str, keys: Keys | Sequence[Any], function: Any, argument: Any) -> Any:
-        try:
-            return function(argument)
-        except Declined:
-            raise
-        except Exception as error:
-            raise blamed(error, stage, keys)  # noqa: B904
-
 
 class _SlowWay(SlowWay):
     def __init__(self, fetcher: Fetcher, keys: Keys, context: RngContext) -> None:
@@ -322,10 +336,13 @@ class _SlowWay(SlowWay):
 
     def read(self, get: Callable[[Any], Any] | None = None) -> Any:
         fetcher = self._fetcher
-        if not fetcher._getitems:
-            return fetcher.read(key_list(self._keys), self._context, get=get)
-        self._is_seeded = True
-        return fetcher._read_batch(self._keys, self._context)
+        if fetcher._getitems:
+            self._is_seeded = True
+            samples = fetcher._read_batch(self._keys, self._context)
+        else:
+            samples = fetcher.read(key_list(self._keys), self._context, get=get)
+        fetcher._probe.enter(FUSED)
+        return samples
 
     def collate(self, samples: Any) -> Any:
         keys = key_list(self._keys)
@@ -334,22 +351,12 @@ class _SlowWay(SlowWay):
         return result.batch
 
     def collate_with(self, function: Callable[..., Any], *args: Any) -> Any:
-        if self._fetcher._seeds and not self._is_seeded:
+        fetcher = self._fetcher
+        if fetcher.program and fetcher.program.outline.each_batch:  # the user's own lines are left
+            fetcher._probe.enter(COLLATING)
+        if fetcher._seeds and not self._is_seeded:
             self._context.seed_globals()
-        return self._fetcher._blaming("collate_fn", self._keys, lambda _: function(*args), None)
-
-
-def blamed(error: Exception, stage: str, keys: Any, reason: str = "") -> Exception:
-    """`error`, naming the samples that it came from."""
-    samples = "a batch of the stream" if keys is None else name_samples(keys)
-    if isinstance(error, StopIteration):  # raised as it is, it would end the epoch without a word
-        replacement = RuntimeError(
-            f"{stage} raised StopIteration for {samples}. Catch it where next() is called."
-        )
-        replacement.__cause__ = error
-        return replacement
-    annotate(error, f"In {stage}: {reason}" if reason else f"In {stage}, for {samples}.")
-    return error
+        return blaming("collate_fn", self._keys, function, *args)
 
 
 _unpickle_skipped = unpickle_skipped  # as pickles of the first release name it

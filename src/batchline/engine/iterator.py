@@ -72,6 +72,11 @@ class LoaderIterator:
     def is_open(self) -> bool:
         return self._opened is not None
 
+    @property
+    def uncounted(self) -> int:
+        """How many of the batches that it has delivered are not in the report yet."""
+        return 0 if self._closed else self._meter.uncounted(self._unmeasured)
+
     def __iter__(self) -> Self:
         return self
 
@@ -133,6 +138,8 @@ class LoaderIterator:
                 self._monitor.note_outline(result.outline)
             if result.ended:
                 raise StopIteration
+            if result.making:
+                self._meter.note(result.making)
             if result.skipped:
                 self._count(result.skipped)
         if not self._returns_step:

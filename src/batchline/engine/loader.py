@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from batchline.audience import Audience
-from batchline.diagnostics.monitor import Monitor
+from batchline.diagnostics.findings import Setting
+from batchline.diagnostics.meter import timed_tasks
+from batchline.diagnostics.monitor import Monitor, Route
 from batchline.diagnostics.report import Report
 from batchline.engine.feeds import Feed
 from batchline.engine.iterator import LoaderIterator, Opened
@@ -20,9 +22,13 @@ from batchline.engine.schedule import Schedule, SeededSchedule
 from batchline.engine.spec import Recipe, Spec, Workers
 from batchline.engine.streams import StreamOrder, plain_stream
 from batchline.errors import Skipped, whole_number
+from batchline.kernels import usable_cores
 from batchline.order import Order
 from batchline.ranks import resolve_shard
-from batchline.sources.wrapped import check_sources, parts_of, settings_of
+from batchline.samplers.bucket import BucketSampler
+from batchline.samplers.foreign import ForeignOrder
+from batchline.sources.base import Work
+from batchline.sources.wrapped import check_sources, fetches_batches, parts_of, settings_of
 from batchline.steps import Batching, Shard
 
 
@@ -125,11 +131,29 @@ class Loader:
         with pool.announcing(spec):
             monitor.note_concerns(schedule.announce(spec, self._progress, pool.lineage))
         agenda = schedule.begin(spec, self._progress.upcoming, pool.lineage)
+        if isinstance(spec.order, ForeignOrder):
+            agenda = agenda._replace(tasks=timed_tasks(agenda.tasks, monitor.report))
         feed, route = pool.feed(spec, agenda, schedule.follows_edits)
         monitor.note_concerns(pool.concerns())
-        transformed = spec.recipe.transform is not None
-        monitor.note_route(route, transformed=transformed, bucketed=spec.order.whole_batches)
+        monitor.note_route(route, self._setting(spec, route))
         return Opened(self._delivering(feed), spec.options, agenda.marks)
+
+    def _setting(self, spec: Spec, route: Route) -> Setting:
+        recipe, transformed = spec.recipe, spec.recipe.transform is not None
+        return Setting(
+            route.executor,
+            route.workers,
+            usable_cores(),
+            persistent=spec.workers.persistent,
+            bypassed=spec.workers.number > 0 and not route.workers,
+            pure=route.work is Work.GATHER and not transformed,
+            holds_gil=route.work is Work.USER or transformed,
+            singly=not (recipe.stream or fetches_batches(recipe.dataset)),
+            bucketed=isinstance(self._arrangement().batch_sampler, BucketSampler),
+            stream=recipe.stream,
+            one_reader=recipe.stream and recipe.read_once,
+            functions=(_name(recipe.collate_fn), _name(recipe.transform)),
+        )
 
     def _freeze_spec(self, sharded: bool = True) -> Spec:
         """With `sharded=False` it needs no ranks, which shard=True may not be able to find yet."""
@@ -265,8 +289,9 @@ class Loader:
         vars(self)["errors"] = value  # a subclass's own
 
     def report(self) -> Report:
-        """The path taken and why, time spent waiting, padding, and advice. Print it."""
-        return replace(self._loader_monitor.report)
+        """The path taken and why, where the time goes, padding, and advice. Print it."""
+        uncounted = sum(iterator.uncounted for iterator in list(self._live))
+        return self._loader_monitor.report._snapshot(uncounted)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch: a few JSON values, alike on every rank."""
@@ -307,6 +332,10 @@ class Loader:
 
     def _restore_released(self, ordering: Any) -> None:
         self._set_up(self._options, self._progress, vars(self).pop("_report"))
+
+
+def _name(function: object) -> str:
+    return getattr(function, "__qualname__", type(function).__qualname__)
 
 
 # What the trainers' integrations may ask of a loader, besides its public methods.

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from batchline.diagnostics.stopwatch import READING
 from batchline.engine.fetch import Fetcher, Reading, Result, result_of
 from batchline.engine.streams import NO_INDICES, open_stream
 from batchline.introspection import fingerprint
@@ -99,6 +100,7 @@ class StreamFetcher(Fetcher):
                 "This stream raised an error earlier in the epoch, and cannot go on from there. "
                 "Start a new epoch, or load a saved state."
             )
+        self._probe.enter(READING)
         rows, self._ahead = self._ahead, []
         try:
             with self._reading:
@@ -123,6 +125,16 @@ class Transformer(Fetcher):
 
     def _look_at_dataset(self) -> None:
         self.wrapped = self.declined = None
+
+    def fetch(self, task: Task) -> Any:
+        """It times the batches that their reader has timed."""
+        result: Any = task.keys
+        if not result.making:
+            return self._make(task)
+        self._probe.resume(result.making)
+        self._make(task)
+        result.making = self._probe.stop(result.batch)
+        return result
 
     def _load(self, task: Task) -> Any:
         return task.keys

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from batchline.diagnostics import hazards
+from batchline.diagnostics.stopwatch import SCHEDULER_FILE
 from batchline.engine.feeds import Message
 from batchline.engine.fetch import Fetcher, Place, Result, result_of
 from batchline.engine.skipping import SkippingFetcher
@@ -79,6 +80,7 @@ class _Worker:
         if is_early and self._notes_files:
             with files_read() as files:
                 result = result_of((self._fetch or self._open())(task))
+            files.pop(SCHEDULER_FILE, None)  # which timing the batch has read
             result.files = files
         else:
             result = (self._fetch or self._open())(task)

@@ -1,7 +1,6 @@
 """What the report says of a program."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -33,10 +32,14 @@ def test_it_names_the_users_lines_and_what_is_batched():
         "             because it uses .cumsum() on the batch, which is not supported",
     ]
     assert "program  batched      conversion" in str(report)
-    assert "line 4 runs for each sample" in report.advice
-    for batches, is_slow in [(10, True), (10_000, False)]:
-        timed = replace(report, batches=batches, waiting_seconds=1, loop_seconds=1, _cores=4)
-        assert ("num_workers" in timed.advice) == is_slow
+    assert set(report.stages) == {"reading", "reading and collating", "collating"}
+
+
+def test_a_whole_program_is_timed_as_one_stage():
+    source = "def collate(batch):\n    return pad(batch)"
+    data = dataset("return torch.tensor(self.x[i])", x=[[1, 2, 3], [4]] * 10)
+    report = report_of(data, define(source, pad=pad_sequence)["collate"])
+    assert list(report.stages) == ["reading and collating"] and "in one pass" in str(report)
 
 
 def test_a_gather_has_no_program_to_print():

@@ -7,6 +7,7 @@ import importlib.util
 import multiprocessing
 import sys
 import time
+from functools import lru_cache
 from itertools import islice
 
 import numpy as np
@@ -89,17 +90,17 @@ def follow(make, step=0.0, **options):
 def test_waiting_asks_for_more_workers_than_cores(options, monkeypatch):
     monkeypatch.setattr("batchline.engine.loader.usable_cores", lambda: 2)
     data = Calls(32, sleeping(0.08 if options else 0.04))
-    advice, gain = follow(lambda **x: DataLoader(data, **x), **options)
+    advice, gain = follow(lambda **x: NumPyLoader(data, **x), **options)
     assert "mostly waiting" in advice and options_in(advice) == {"num_workers": 16}
     assert gain > 2.5
 
 
 def test_it_asks_for_no_more_workers_than_keep_up_with_the_loop(machine):
     data = Calls(16, sleeping(0.1))
-    pace(loader := DataLoader(data), 0.05)
+    pace(loader := NumPyLoader(data), 0.05)
     options = options_in(loader.report().advice)
     assert 2 <= options["num_workers"] <= 4
-    assert pace(DataLoader(data, **options), 0.05) < 0.1
+    assert pace(NumPyLoader(data, **options), 0.05) < 0.1
 
 
 @pytest.mark.parametrize(
@@ -107,19 +108,19 @@ def test_it_asks_for_no_more_workers_than_keep_up_with_the_loop(machine):
 )
 def test_computing_asks_for_a_worker_on_each_core(machine, options):
     data = Calls(24, sleeping(0.05, lambda seconds: machine.compute(seconds, holding_gil=True)))
-    advice, gain = follow(lambda **x: DataLoader(data, **x), **options)
+    advice, gain = follow(lambda **x: NumPyLoader(data, **x), **options)
     assert "mostly computing" in advice and "num_workers=4" in advice and gain > 2
 
 
 def test_threads_that_share_the_gil_are_sent_to_processes(machine):
     data = Calls(24, sleeping(0.05, lambda seconds: machine.compute(seconds, holding_gil=True)))
-    advice, gain = follow(lambda **x: DataLoader(data, **x), num_workers=4, executor="threads")
+    advice, gain = follow(lambda **x: NumPyLoader(data, **x), num_workers=4, executor="threads")
     assert "GIL" in advice and gain > 2
 
 
 def test_threads_that_release_the_gil_are_left_threads(machine):
     pace(
-        loader := DataLoader(
+        loader := NumPyLoader(
             Calls(12, sleeping(0.05, machine.compute)), num_workers=4, executor="threads"
         )
     )
@@ -226,7 +227,8 @@ def test_a_slow_sampler_is_not_blamed_on_the_dataset(workers):
 def test_a_streams_work_is_moved_to_the_transform(machine, workers):
     work = sleeping(0.05)
     before = pace(loader := NumPyLoader(lambda: map(work, range(24)), num_workers=workers))
-    assert "one reader" in (advice := loader.report().advice)
+    advice = loader.report().advice
+    assert "one reader" in advice
     after = NumPyLoader(lambda: iter(range(24)), batch_transform=work, **options_in(advice))
     assert pace(after) < before / 2
     assert (
@@ -277,43 +279,37 @@ def test_tiny_batches_are_made_larger(calls):
     assert calls.epoch(NumPyLoader(data, 32)) < before / 4
 
 
-class Costly:
-    """A step that takes 10 µs a call on `clock`, and that analysis cannot follow."""
-
-    def __init__(self, clock):
-        self.clock = clock
-
-    def __call__(self, value):
-        self.clock.now += 1e-5
-        return value
+def of_512_rows(data, **options):
+    return DataLoader(data, 32, sampler=[*range(16)] * 32, **options)
 
 
 @pytest.mark.parametrize("name, hint", [("clean", "do it once"), ("add_noise", "batch_transform=")])
 def test_a_line_that_runs_for_each_sample_is_moved(calls, name, hint):
-    x, step = torch.arange(2048.0), Costly(calls)
-    before = calls.epoch(
-        loader := DataLoader(dataset(f"return self.{name}(self.x[i])", x=x, **{name: step}), 64)
-    )
-    assert "line 3 runs for each sample" in (advice := loader.report().advice) and hint in advice
+    def step(value):
+        calls.now += 1e-5
+        return value
+
+    x, opaque = torch.arange(20.0), lru_cache(0)(step)  # which analysis cannot follow
+    loader = of_512_rows(dataset(f"return self.{name}(self.x[i])", x=x, **{name: opaque}))
+    before, advice = calls.epoch(loader), loader.report().advice
+    assert "line 3 runs for each sample" in advice and hint in advice
     if name == "clean":
-        after = DataLoader(dataset("return self.x[i]", x=step(x)), 64)
+        after = of_512_rows(dataset("return self.x[i]", x=step(x)))
     else:
-        after = DataLoader(dataset("return self.x[i]", x=x), 64, batch_transform=step)
+        after = of_512_rows(dataset("return self.x[i]", x=x), batch_transform=step)
     assert calls.epoch(after) < before / 4
 
 
 def test_steps_are_moved_out_of_a_block(calls):
-    head = "for _ in self.once():\n    row = self.x[i]\n"
-    parts = {"x": [[1.0] * 4] * 2048, "once": lambda: iter([0])}
-    inside = dataset(head + "    row = torch.tensor(row) * 2 + 1\nreturn row", **parts)
-    calls.epoch(loader := DataLoader(inside, 64))
-    assert (
-        "moved out of this block" in loader.report().advice
-        and not loader.report().program.startswith("batched      conv")
-    )
-    outside = dataset(head + "return torch.tensor(row) * 2 + 1", **parts)
-    calls.epoch(loader := DataLoader(outside, 64))
-    assert "batched      conversion" in loader.report().program
+    head, tail = "try:\n    row = self.x[i]\n", "except KeyError:\n    row = [0.0]\n"
+    x, step = [[1.0] * 4] * 20, "row = torch.tensor(row)\n"
+    inside = of_512_rows(dataset(f"{head}    {step}{tail}return row", x=x))
+    outside = of_512_rows(dataset(f"{head}{tail}{step}return row", x=x))
+    for loader in (inside, outside):
+        calls.epoch(loader)
+    assert "moved out of this block" in inside.report().advice
+    assert inside.report().path == "one sample at a time"
+    assert outside.report().path.startswith("one batch program")
 
 
 def for_model(batch):

@@ -1,12 +1,14 @@
 """`report()` says what was done and why. A fake clock stands in for time."""
 
 import hashlib
+import json
 import os
 import pickle
 import subprocess
 import sys
 import threading
 import time
+from dataclasses import asdict
 from itertools import islice
 
 import numpy as np
@@ -249,7 +251,7 @@ def test_a_gather_is_one_stage(clock):
 )
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"device": "meta"}], ids=str)
 def test_padding_is_seen_through_a_transform(clock, form, options):
-    loader = DataLoader(bl.Ragged([[1], [1] * 9] * 10), 2, batch_transform=form, **options)
+    loader = DataLoader(bl.Ragged([[5], [5] * 9] * 10), 2, batch_transform=form, **options)
     assert after_an_epoch(loader, lambda: clock.spend(1)).padding_share == pytest.approx(8 / 18)
 
 
@@ -269,6 +271,7 @@ def test_a_report_is_a_snapshot_that_can_be_pickled(clock):
     report = after_an_epoch(loader := NumPyLoader(Calls(4, lambda _: clock.spend(1))))
     text = str(report)
     after_an_epoch(loader, lambda: clock.spend(100))
+    assert json.loads(json.dumps(asdict(report)))["batches"] == 4
     assert str(report) == str(pickle.loads(pickle.dumps(report))) == text != str(loader.report())
 
 

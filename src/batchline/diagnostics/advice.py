@@ -12,6 +12,7 @@ _WORTHY_GAIN = 0.15  # of the loop's time, for more workers
 _WORKER_WORTHY_S = 2e-3  # a quicker batch costs about as much to hand over as to make
 _CHEAP_SAMPLES_S = 5e-4
 _MOSTLY_FIXED_S = 2e-4
+_SPARE = 1.2  # times the workers that would just keep up
 _MOST_WORKERS = 64
 _MOST_AT_FIRST = 16  # a disk or a server has its limits, so they are raised in steps
 
@@ -80,9 +81,8 @@ def _restarts_are_dear(findings: Findings, made: Stage) -> bool:
 def _on_one_reader(findings: Findings, stages: dict[str, Stage]) -> str | None:
     setting, transform = findings.setting, stages.get(TRANSFORMING, Stage()).seconds
     reading = total(stages.values()).seconds - transform
-    if not setting.one_reader or reading < max(
-        transform / (setting.workers or 1), _WORKER_WORTHY_S
-    ):
+    shared = transform / (setting.workers or 1)
+    if not setting.one_reader or reading < max(shared, _WORKER_WORTHY_S):
         return None
     if not setting.workers and reading < findings.step:
         return None  # one worker keeps up
@@ -118,24 +118,22 @@ def _on_workers(findings: Findings, made: Stage) -> str | None:
         advice += ", if the stream divides itself by get_worker_info()"
     if setting.executor == "ray":
         return f"{advice}, if the cluster has room for them."
-    return (
-        f"{advice}: a worker that waits needs no core." if count > setting.cores else f"{advice}."
-    )
+    if count > setting.cores:
+        return f"{advice}: a worker that waits needs no core."
+    return f"{advice}."
 
 
 def _useful_workers(findings: Findings, made: Stage, cores: int) -> int:
     """How many would keep up with the loop, as far as there are cores. 0 if that gains little."""
     setting, step = findings.setting, findings.step
+    most = min(max(_MOST_AT_FIRST, 2 * setting.workers, cores), max(_MOST_WORKERS, cores))
     if setting.executor == "ray":  # whose cores are not known here
-        cores = 2 * setting.workers
-    elif made.queued > made.computing / 2 > made.waiting / 2:
+        most = cores = 2 * setting.workers
+    elif made.computing > made.waiting and made.queued > made.computing / 2:
         return 0  # the machine is full already
     alone = made.cpu + made.waiting  # the time that a worker takes, with one core to itself
-    most = min(max(_MOST_AT_FIRST, 2 * setting.workers, cores), _MOST_WORKERS)
-    most = min(most, 2 * setting.workers) if setting.executor == "ray" else most
-    count = min(
-        most, round(cores * alone / max(made.cpu, 1e-9)), ceil(1.2 * alone / max(step, 1e-9))
-    )
+    fitting, needed = cores * alone / max(made.cpu, 1e-9), _SPARE * alone / max(step, 1e-9)
+    count = min(most, round(fitting), ceil(needed))
     pace = max(step, alone / max(count, 1), made.cpu / cores)
     return count if pace < (1 - _WORTHY_GAIN) * (step + findings.wait) else 0
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from batchline.diagnostics.padding import Padding
+from batchline.diagnostics.padding import Lookout, Padding
 from batchline.diagnostics.stopwatch import FUSED, SAMPLING, Stage, Timing
 
 _LEAST_SAMPLING_SHARE = 0.1  # of the wait, for the sampler to be worth a mention
@@ -20,7 +20,7 @@ class Setting(NamedTuple):
         singly: Whether the dataset has indices, and no way to fetch many rows in a call.
         bucketed: Whether its batches are a `BucketSampler`'s.
         one_reader: Whether it reads a stream that workers cannot share.
-        functions: The names of the `collate_fn` and the transform, to notice new ones by.
+        parts: Stands for the dataset, the `collate_fn` and the transform, to notice new ones by.
     """
 
     executor: str = "inline"
@@ -34,7 +34,7 @@ class Setting(NamedTuple):
     bucketed: bool = False
     stream: bool = False
     one_reader: bool = False
-    functions: tuple[str, ...] = ()
+    parts: tuple[object, ...] = ()
 
 
 @dataclass
@@ -48,6 +48,7 @@ class Findings:
             first epoch's.
         sampling_seconds: What a sampler that is not ours takes for a batch.
         timing, warm_up: Of ordinary batches; of a worker's first, and those that check a program.
+        lookout: Finds the padding of delivered batches.
     """
 
     setting: Setting = field(default_factory=Setting)
@@ -61,6 +62,7 @@ class Findings:
     timing: Timing = field(default_factory=lambda: Timing({}))
     warm_up: Timing = field(default_factory=lambda: Timing({}))
     padding: Padding = field(default_factory=Padding)
+    lookout: Lookout = field(default_factory=Lookout)
 
     @property
     def wait(self) -> float:

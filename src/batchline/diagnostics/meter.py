@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from batchline.diagnostics.findings import Findings
-from batchline.diagnostics.padding import Padding, is_kept, padding_of
+from batchline.diagnostics.padding import Lookout, Padding, is_kept
 from batchline.diagnostics.report import Report
 from batchline.diagnostics.stopwatch import FUSED, TRANSFORMING, Stopwatch, Timing
 from batchline.steps import Task
@@ -19,7 +19,6 @@ _MEASURE_EVERY_S = 2e-3
 _PROBE_EVERY_S = 20e-3
 _MAX_STRIDE = 499
 _SLOW_GATHER_S = 2e-3  # it may be waiting for a mapped file
-_LOOKS = 3  # at batches that show no padding, before the rest are taken to have none
 _TIMED_TASKS = 8
 
 
@@ -37,7 +36,7 @@ class Meter:
     def __init__(self, report: Report) -> None:
         self._report, self._setup_seconds = report, 0.0
         self._findings: Findings | None = None  # known once the epoch has begun
-        self._stride, self._looks = 1, 1 if report.batches else _LOOKS
+        self._stride = 1
         self._asked_at = self._settled_at = 0.0
         self._probed_padding: Padding | None = None
         self._times_gather = False
@@ -73,28 +72,22 @@ class Meter:
             findings.restarting_seconds += wait if findings.starts else 0.0
             findings.starting_seconds += wait
             findings.starts += 1
-        elif self._stopwatch:
-            findings.timing = findings.timing.plus(self._stopwatch.stop())
+        elif stopwatch := self._stopwatch:
+            findings.timing = findings.timing.plus(stopwatch.stop())
         elif wait > _SLOW_GATHER_S and findings.setting.pure and not findings.setting.workers:
             self._times_gather = findings.wait > _SLOW_GATHER_S and not findings.has_slow_sampler
         self._report.waiting_seconds += wait * stride
         findings.waiting_seconds += wait * stride
-        if self._looks or self._probed_padding:
-            self._count_padding(batch, stride, findings)
+        # Where a transform or a device hides the padding, the latest that a probe saw stands in.
+        if padding := findings.lookout.look(batch, now) or self._probed_padding:
+            findings.padding = findings.padding.plus(padding, stride)
+            self._report.real_steps += stride * padding.real
+            self._report.padded_steps += stride * padding.padded
         period = max(now - self._settled_at, 1e-9) / stride
         self._settle(stride, now)
         # An odd stride does not fall into step with workers that take turns.
         self._stride = min(int(_MEASURE_EVERY_S / period), 2 * stride, _MAX_STRIDE) | 1
         return self._stride - 1
-
-    def _count_padding(self, batch: Any, stride: int, findings: Findings) -> None:
-        """Where a transform or a device hides it, the latest that a probe has seen stands in."""
-        padding = padding_of(batch, findings.padding.padded > 0) if self._looks else None
-        self._looks = _LOOKS if padding else max(self._looks - 1, 0)
-        if padding := padding or self._probed_padding:
-            findings.padding = findings.padding.plus(padding, stride)
-            self._report.real_steps += stride * padding.real
-            self._report.padded_steps += stride * padding.padded
 
     def uncounted(self, unused: int) -> int:
         """How many batches have passed unmeasured, if `unused` more still could."""
@@ -119,50 +112,49 @@ class Probe:
 
     Attributes:
         untimed: How many more batches may pass before it wants to time one.
+        stopwatch: That of the batch being timed.
     """
 
     def __init__(self, alone: bool) -> None:
         self.untimed, self._alone = 0, alone
         self._stride, self._stopped_at = 1, 0.0
-        self._stopwatch: Stopwatch | None = None
-        self._is_warm_up = self._has_padding = False
-        self._looks = _LOOKS
+        self.stopwatch: Stopwatch | None = None
+        self._is_warm_up, self._collated, self._finished = False, Lookout(), Lookout()
         self._padding: Padding | None = None
 
     def start(self, stage: str, is_check: bool) -> None:
         self._is_warm_up, self._padding = is_check or not self._stopped_at, None
-        self._stopwatch = Stopwatch(stage, self._stride, self._alone)
+        self.untimed = 1  # the batch at hand, which must get past the count
+        self.stopwatch = Stopwatch(stage, self._stride, self._alone)
 
     def resume(self, making: Making) -> None:
         """Go on with a batch that another worker's probe has timed so far."""
         self._is_warm_up, self._padding = making.is_warm_up, making.padding
-        self._stopwatch = Stopwatch(TRANSFORMING, making.timing.batches, self._alone)
-        self._stopwatch.clocks.update(making.timing.clocks)
+        self.stopwatch = Stopwatch(TRANSFORMING, making.timing.batches, self._alone)
+        self.stopwatch.clocks.update(making.timing.clocks)
 
     def enter(self, stage: str) -> None:
-        if self._stopwatch:
-            self._stopwatch.enter(stage)
+        if stopwatch := self.stopwatch:
+            stopwatch.enter(stage)
 
     def transforming(self, batch: Any) -> None:
-        if self._stopwatch:
-            with self._stopwatch.paused(TRANSFORMING):
-                self._padding = self._look(batch)
+        """Notes the padding of a batch that is being timed, before the transform can hide it."""
+        if stopwatch := self.stopwatch:
+            with stopwatch.paused(TRANSFORMING):
+                self._padding = self._collated.look(batch, perf_counter())
 
-    def stop(self, batch: Any) -> Making:
-        assert self._stopwatch
-        timing, self._stopwatch, now = self._stopwatch.stop(), None, perf_counter()
+    def stop(self, batch: Any) -> Making | None:
+        stopwatch, self.stopwatch = self.stopwatch, None
+        if stopwatch is None:  # threads are sharing an iterator
+            return None
+        timing, now = stopwatch.stop(), perf_counter()
         period = max(now - self._stopped_at, 1e-9) / self._stride
         self._stride = 1 if self._is_warm_up else min(int(_PROBE_EVERY_S / period), _MAX_STRIDE) | 1
         self.untimed, self._stopped_at = self._stride - 1, now
-        padding = self._look(batch)
+        padding = self._finished.look(batch, now)
         if not padding and self._padding and is_kept(self._padding, batch):
             padding = self._padding
-        self._has_padding |= bool(padding)
-        self._looks = _LOOKS if padding else max(self._looks - 1, 0)
         return Making(timing, self._is_warm_up, padding)
-
-    def _look(self, batch: Any) -> Padding | None:
-        return padding_of(batch, self._has_padding) if self._looks else None
 
 
 def timed_tasks(tasks: Iterator[Task], report: Report) -> Iterator[Task]:

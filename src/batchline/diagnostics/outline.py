@@ -22,7 +22,7 @@ class Line(NamedTuple):
     def hint(self) -> str:
         if _RANDOM.search(f"{self.text} {self.reason}"):
             return "If it draws random numbers, batch_transform= can do that for a whole batch."
-        if self.text.endswith(":"):
+        if self.text.startswith("try:"):
             return "Steps that are moved out of this block may be batched."
         return "If it gives the same in every epoch, do it once, before training."
 

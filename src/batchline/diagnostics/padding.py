@@ -1,6 +1,8 @@
 """Finding the padding in a batch: in `Padded`, or from the masks or lengths beside plain arrays."""
 
+import re
 from collections.abc import Iterator, Mapping
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +11,12 @@ from batchline.kernels import Array
 from batchline.structure import Padded, children, is_text
 from batchline.tensors import is_plain_tensor, is_tensor, memory_of
 
+_LOOKS = 3  # at batches that show no padding, before the rest are taken to have none
+_REST = 100  # times as long as a look took, before the next
+_LONGEST_REST_S = 0.05
 _MOST_FIELDS = 64  # a longer list holds rows
 _MOST_DEPTH = 4
-_NOT_OF_PADDING = ("loss", "label", "target", "completion", "assistant", "special", "global")
+_NOT_OF_PADDING = re.compile("loss|label|target|completion|assistant|special|global")
 
 
 class Padding(NamedTuple):
@@ -44,6 +49,26 @@ class Padding(NamedTuple):
         )
 
 
+class Lookout:
+    """Looks for padding in batch after batch, for a hundredth of the time at most."""
+
+    def __init__(self) -> None:
+        self._misses, self._has_found = 0, False
+        self._latest: Padding | None = None
+        self._looked_at = self._rest = 0.0
+
+    def look(self, batch: Any, now: float) -> Padding | None:
+        """The padding of `batch`, or of the one before if it is too soon to look again."""
+        if self._misses < _LOOKS and not 0 <= now - self._looked_at < self._rest:
+            started = perf_counter()
+            self._latest = padding_of(batch, self._has_found)
+            self._has_found |= self._latest is not None
+            self._misses = 0 if self._latest else self._misses + 1
+            self._looked_at = now
+            self._rest = min(_REST * (perf_counter() - started), _LONGEST_REST_S)
+        return self._latest
+
+
 def padding_of(batch: Any, expected: bool) -> Padding | None:
     """The padding of `batch`, if it shows any. Nothing is read from a device.
 
@@ -62,11 +87,12 @@ def padding_of(batch: Any, expected: bool) -> Padding | None:
             for name, field in fields
             if _is_attention_mask(name) and (mask := _integers(field, 2)) is not None
         ]
-        found = found or [x for x in _guessed(fields) if expected or x.real < x.padded][:1]
+        if not found:
+            return next((x for x in _guessed(fields) if expected or x.real < x.padded), None)
     except Exception:  # a batch can be anything, and the loop must get it all the same
         return None
-    if len(found) < 2:
-        return found[0] if found else None
+    if len(found) == 1:
+        return found[0]
     real, padded, rows, widths, slack = zip(*found, strict=True)
     return Padding(sum(real), sum(padded), max(rows), max(widths), any(slack))
 
@@ -103,9 +129,10 @@ def _is_attention_mask(name: str) -> bool:
 def _guessed(fields: list[tuple[str, Any]]) -> Iterator[Padding]:
     """The padding that each field would stand for, if it looks like a mask or like lengths."""
     arrays = [(name, x) for name, x in fields if isinstance(x, np.ndarray) or is_tensor(x)]
+    wide = [x for _, x in arrays if x.ndim > 1]
     for name, field in arrays:
-        others = [x for _, x in arrays if x is not field and x.ndim > 1]
-        if not others or any(word in name for word in _NOT_OF_PADDING):
+        others = [x for x in wide if x is not field]
+        if not others or _NOT_OF_PADDING.search(name):
             continue
         if field.ndim == 2 and (not name or "mask" in name):
             if any(x.shape[:2] == field.shape for x in others):
@@ -134,9 +161,9 @@ def _as_mask(field: Any) -> Iterator[Padding]:
 def _as_lengths(field: Any, others: list[Any]) -> Iterator[Padding]:
     """Lengths reach to the end of an array whose shorter rows all end in one value."""
     lengths = _integers(field, 1)
-    if lengths is None or lengths.dtype == bool or len(lengths) < 2 or lengths.min() < 1:
+    if lengths is None or len(sizes := lengths.tolist()) < 2 or min(sizes) < 1:
         return
-    shape = len(lengths), int(lengths.max())
+    shape = len(sizes), max(sizes)
     for other in others:
         if other.shape[:2] in (shape, shape[::-1]) and (values := _array(other)) is not None:
             ends = (values[:, -1] if values.shape[:2] == shape else values[-1])[lengths < shape[1]]

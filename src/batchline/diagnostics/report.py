@@ -1,7 +1,7 @@
 """What a loader has measured about itself, and what follows from it."""
 
 import textwrap
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from batchline.diagnostics.advice import advise
@@ -45,14 +45,18 @@ class Report:
     padded_steps: int = 0
     skipped: int = 0
     _outline: Outline | None = None
-    _findings: Findings = field(default_factory=Findings)
+
+    def __post_init__(self) -> None:
+        self._findings = Findings()  # not a field, so that `asdict` gives plain values
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         released = Findings(Setting(bucketed=state.get("_bucketed", False)))  # which kept none
         vars(self).update({"_findings": released, **state})
 
     def _snapshot(self, uncounted: int) -> "Report":
-        return replace(self, batches=self.batches + uncounted, _findings=replace(self._findings))
+        snapshot = replace(self, batches=self.batches + uncounted)
+        snapshot._findings = replace(self._findings)
+        return snapshot
 
     @property
     def stages(self) -> dict[str, Stage]:

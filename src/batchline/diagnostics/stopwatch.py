@@ -59,7 +59,7 @@ class Timing(NamedTuple):
         stages = {}
         for name, clocks in self.clocks.items():
             wall, own, cpu, queued = (seconds / self.batches for seconds in clocks)
-            cpu, queued = max(own, cpu), min(queued, wall)
+            cpu, queued = max(own, cpu, 0.0), min(queued, wall)
             computing = min(cpu, wall - queued)
             stages[name] = Stage(computing, wall - queued - computing, queued, cpu)
         return stages

@@ -2,25 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from batchline.diagnostics import mismatch
 from batchline.diagnostics.blame import blamed, blaming
 from batchline.diagnostics.hazards import Concern
-from batchline.diagnostics.meter import Making, Probe
+from batchline.diagnostics.meter import Probe
 from batchline.diagnostics.outline import Outline
 from batchline.diagnostics.stopwatch import COLLATING, FUSED, READING
+from batchline.engine.result import Result, result_of
 from batchline.engine.spec import FEW_SAMPLES, BatchProgram, Epoch, Recipe, SlowWay
-from batchline.errors import Skipped, unpickle_skipped
+from batchline.errors import unpickle_skipped
 from batchline.generators import global_generators, preserved_globals
 from batchline.kernels import Indices, checked_rows
 from batchline.seeding import WHOLE_BATCH, RngContext, derive_key
-from batchline.signature import Stamp
 from batchline.sources.base import Work
 from batchline.sources.pad_collate import PadCollate
 from batchline.sources.wrapped import Declined, Wrapped, fetches_batches
@@ -33,41 +32,6 @@ class Place(Enum):
     CALLER = "the training loop's, which must be put back"
     THREAD = "the training loop's, while it uses them: they cannot be seeded"
     PROCESS = "its own"
-
-
-class Reading(NamedTuple):
-    """The rows of a stream that were read for one step, and the digest of those before them."""
-
-    start: int
-    stop: int
-    digest_before: str | None
-
-
-@dataclass(slots=True)
-class Result:
-    """A batch with something to report. Most travel bare.
-
-    Attributes:
-        task: What the batch really holds, if not what was asked for.
-        ended: There is no batch: this worker's stream is over.
-        outline: How batches are made from now on, if that has changed.
-        files: Those that were read for it, if it was made before its epoch began.
-        making: Where its time went, if it is one of those that are timed.
-    """
-
-    batch: Any = None
-    task: Task | None = None
-    skipped: list[Skipped] = field(default_factory=list)
-    concerns: list[Concern] = field(default_factory=list)
-    ended: bool = False
-    outline: Outline | None = None
-    reading: Reading | None = None
-    files: dict[str | bytes, Stamp] = field(default_factory=dict)
-    making: Making | None = None
-
-
-def result_of(fetched: Any) -> Result:
-    return fetched if type(fetched) is Result else Result(fetched)
 
 
 class Fetcher:
@@ -123,19 +87,14 @@ class Fetcher:
 
     def freeze(self) -> bool:
         """Go on gathering from what the dataset holds now. False if it cannot be gathered."""
-        if self.program:
-            if not self.program.is_checked:  # which it can be only until then
-                self._try_out(self._first_rows(), [0] * FEW_SAMPLES)
-            self.program.freeze()
-            return self.program.is_light
-        if self.work is Work.GATHER:  # and so it is with a vectorised dataset
-            self._try_out(self._first_rows(), [0] * FEW_SAMPLES)
-        if self.wrapped:
-            self.wrapped.freeze()
-        return self.wrapped is not None
-
-    def _first_rows(self) -> Indices:
-        return np.arange(min(len(self.recipe.dataset), FEW_SAMPLES))
+        program = self.program
+        is_unchecked = not program.is_checked if program else self.work is Work.GATHER
+        if is_unchecked:  # once frozen, it cannot be compared with the dataset's own code
+            rows = np.arange(min(len(self.recipe.dataset), FEW_SAMPLES))
+            self._try_out(rows, [0] * len(rows))
+        if quick_way := program or self.wrapped:
+            quick_way.freeze()
+        return program.is_light if program else self.wrapped is not None
 
     def _try_out(self, keys: Keys, positions: Sequence[int]) -> None:
         """Load a few samples in vain, which checks the quick way. Errors wait for their batch."""
@@ -144,7 +103,7 @@ class Fetcher:
                 if self.program:
                     self.program.load(keys, _SlowWay(self, keys, context))
                 else:
-                    self._take(checked_rows(keys, len(self.recipe.dataset)))
+                    self._take(np.asarray(keys))
             except Declined as reason:
                 self.wrapped, self.declined = None, str(reason)
 
@@ -173,17 +132,9 @@ class Fetcher:
 
     def fetch(self, task: Task) -> Any:
         """The task's batch: bare, or in a `Result`."""
-        if self._probe.untimed:
-            self._probe.untimed -= 1
-            return self._make(task)
-        program = self.program if self.program and not self.program.is_idle else None
-        stage = FUSED if program or self.wrapped is not None else READING
-        self._probe.start(stage, is_check=bool(program and not program.is_checked))
-        result = result_of(self._make(task))
-        result.making = self._probe.stop(result.batch)
-        return result
-
-    def _make(self, task: Task) -> Any:
+        if not self._probe.untimed:
+            return self._timed(task)
+        self._probe.untimed -= 1
         if not self._restores:
             return self._transformed(self._load(task), task)
         generators = global_generators()
@@ -193,6 +144,14 @@ class Fetcher:
         finally:
             generators.restore(states)
 
+    def _timed(self, task: Task) -> Result:
+        program = self.program if self.program and not self.program.is_idle else None
+        stage = FUSED if program or self.wrapped is not None else READING
+        self._probe.start(stage, is_check=bool(program and not program.is_checked))
+        result = result_of(self.fetch(task))
+        result.making = self._probe.stop(result.batch)
+        return result
+
     def _transformed(self, fetched: Any, task: Task) -> Any:
         if self._transform is None:
             return fetched
@@ -200,7 +159,8 @@ class Fetcher:
             if not fetched.ended:
                 fetched.batch = self._transformed(fetched.batch, fetched.task or task)
             return fetched
-        self._probe.transforming(fetched)
+        if self._probe.stopwatch:
+            self._probe.transforming(fetched)
         with RngContext(self._transform_key, task.positions or [0]) as context:
             if self._seeds:
                 context.seed_globals()

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, NoReturn, Self
 from batchline.diagnostics.meter import Meter
 from batchline.diagnostics.monitor import Monitor
 from batchline.engine.feeds import Feed
-from batchline.engine.fetch import Result
 from batchline.engine.options import LoaderOptions
 from batchline.engine.progress import Claim, Progress
+from batchline.engine.result import Result
 from batchline.errors import Skipped, name_samples
 from batchline.steps import Step, Task, as_rows, key_list
 

@@ -152,7 +152,7 @@ class Loader:
             bucketed=isinstance(self._arrangement().batch_sampler, BucketSampler),
             stream=recipe.stream,
             one_reader=recipe.stream and recipe.read_once,
-            functions=(_name(recipe.collate_fn), _name(recipe.transform)),
+            parts=(id(recipe.dataset), _name(recipe.collate_fn), _name(recipe.transform)),
         )
 
     def _freeze_spec(self, sharded: bool = True) -> Spec:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from batchline.diagnostics.stopwatch import READING
-from batchline.engine.fetch import Fetcher, Reading, Result, result_of
+from batchline.engine.fetch import Fetcher
+from batchline.engine.result import Reading, Result, result_of
 from batchline.engine.streams import NO_INDICES, open_stream
 from batchline.introspection import fingerprint
 from batchline.kernels import permute
@@ -130,14 +131,11 @@ class Transformer(Fetcher):
         """It times the batches that their reader has timed."""
         result: Any = task.keys
         if not result.making:
-            return self._make(task)
+            return self._transformed(result, task)
         self._probe.resume(result.making)
-        self._make(task)
+        self._transformed(result, task)
         result.making = self._probe.stop(result.batch)
         return result
-
-    def _load(self, task: Task) -> Any:
-        return task.keys
 
 
 def _shuffled(samples: Iterator[Any], size: int, key: int) -> Iterator[Any]:

@@ -11,7 +11,8 @@ import numpy as np
 from batchline.diagnostics import hazards
 from batchline.diagnostics.stopwatch import SCHEDULER_FILE
 from batchline.engine.feeds import Message
-from batchline.engine.fetch import Fetcher, Place, Result, result_of
+from batchline.engine.fetch import Fetcher, Place
+from batchline.engine.result import Result, result_of
 from batchline.engine.skipping import SkippingFetcher
 from batchline.engine.spec import Epoch, Recipe
 from batchline.engine.stream_fetch import StreamFetcher, Transformer

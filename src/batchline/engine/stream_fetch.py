@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from batchline.engine.fetch import Fetcher, Reading, Result, result_of
+from batchline.diagnostics.stopwatch import READING
+from batchline.engine.fetch import Fetcher
+from batchline.engine.result import Reading, Result, result_of
 from batchline.engine.streams import NO_INDICES, open_stream
 from batchline.introspection import fingerprint
 from batchline.kernels import permute
@@ -99,6 +101,7 @@ class StreamFetcher(Fetcher):
                 "This stream raised an error earlier in the epoch, and cannot go on from there. "
                 "Start a new epoch, or load a saved state."
             )
+        self._probe.enter(READING)
         rows, self._ahead = self._ahead, []
         try:
             with self._reading:
@@ -124,8 +127,15 @@ class Transformer(Fetcher):
     def _look_at_dataset(self) -> None:
         self.wrapped = self.declined = None
 
-    def _load(self, task: Task) -> Any:
-        return task.keys
+    def fetch(self, task: Task) -> Any:
+        """It times the batches that their reader has timed."""
+        result: Any = task.keys
+        if not result.making:
+            return self._transformed(result, task)
+        self._probe.resume(result.making)
+        self._transformed(result, task)
+        result.making = self._probe.stop(result.batch)
+        return result
 
 
 def _shuffled(samples: Iterator[Any], size: int, key: int) -> Iterator[Any]:

@@ -24,6 +24,7 @@ nav:
   - trainers.md
   - gpu.md
   - ray.md
+  - tuning.md
   - performance.md
   - architecture.md
   - batch-programs.md

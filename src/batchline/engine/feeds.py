@@ -9,7 +9,8 @@ from itertools import islice
 from typing import Any, NoReturn, Protocol, Self, TypeAlias
 
 from batchline.diagnostics.hazards import Concern
-from batchline.engine.fetch import Fetcher, Result
+from batchline.engine.fetch import Fetcher
+from batchline.engine.result import Result
 from batchline.engine.spec import Epoch, Workers
 from batchline.errors import name_samples, warn
 from batchline.executors.base import Executor, Job, Lost, Outcome, raising

@@ -358,7 +358,9 @@ def progress_of(loader: Loader) -> Progress:
 def reporter_of(loader: Loader) -> Callable[[], Report]:
     """Gives its report, even once it is gone. This keeps neither data nor workers alive."""
     alive, monitor = weakref.ref(loader), loader._loader_monitor
-    return lambda: monitor.report if (found := alive()) is None else Loader.report(found)
+    return lambda: (
+        monitor.report._snapshot(0) if (found := alive()) is None else Loader.report(found)
+    )
 
 
 def cycle_over(loader: Loader, epochs: Iterable[Any] | None = None) -> Iterator[Any]:

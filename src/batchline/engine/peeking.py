@@ -3,8 +3,9 @@
 from typing import Any
 
 from batchline.audience import restored
-from batchline.engine.fetch import Place, result_of
+from batchline.engine.fetch import Place
 from batchline.engine.progress import Progress
+from batchline.engine.result import result_of
 from batchline.engine.schedule import Lineage, Schedule
 from batchline.engine.spec import Spec
 from batchline.engine.streams import is_running

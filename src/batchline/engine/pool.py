@@ -73,7 +73,7 @@ class WorkerPool:
         feed: Feed
         if self._ahead:
             (team, _, feed), self._ahead = self._ahead, None
-            feed.is_early = False
+            feed.is_early, feed.timeout = False, spec.workers.timeout
         else:
             team = self._persistent or Team(spec, agenda.base_seed)
             feed = team.feed(spec, agenda, frozen=not follows_edits)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from batchline.diagnostics.mismatch import has_none
-from batchline.engine.fetch import Fetcher, Result, result_of
+from batchline.engine.fetch import Fetcher
+from batchline.engine.result import Result, result_of
 from batchline.errors import Skipped, name_samples
 from batchline.steps import Keys, Task, key_list
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from batchline.diagnostics.hazards import Concern, sign_of_ranks
 from batchline.engine.feeds import Feed
-from batchline.engine.fetch import Result
 from batchline.engine.options import LoaderOptions
+from batchline.engine.result import Result
 from batchline.engine.spec import Epoch, Recipe
 from batchline.errors import warn
 from batchline.order import Order, Plan, Position, refusal
@@ -153,6 +153,7 @@ class StreamFeed:
         self, feed: Feed, order: StreamOrder, recipe: Recipe, epoch: Epoch, start: Position
     ) -> None:
         self._feed, self.close, self.can_run_ahead = feed, feed.close, feed.can_run_ahead
+        self.finish_aside = feed.finish_aside
         self._log, self._recipe, self._epoch, self._start = order.log, recipe, epoch, start
         self._expected: tuple[int, str | None] | None = start.cursor, start.marks.get("digest")
         self._saves_digest = epoch.seeded and order.is_alike_on_all_ranks(epoch.batching.shard)

@@ -48,7 +48,7 @@ class LoadingJob:
     def start(self, context: WorkerContext) -> Callable[[Message], Any]:
         recipe, watch = self.recipe, None
         if context.own_process:
-            _seed_process(self.base_seed, context.worker)
+            _set_up_process(self.base_seed, context.worker, context.cores)
             seed = self.base_seed + context.worker
             recipe.backend.enter_worker(context.worker, context.count, seed, recipe.dataset)
             # User code could keep a batch, and must never see memory that will be reused.
@@ -150,8 +150,8 @@ def _seed_generators(base_seed: int, worker: int) -> None:
         torch.default_generator.manual_seed(base_seed + worker)
 
 
-def _seed_process(base_seed: int, worker: int) -> None:
+def _set_up_process(base_seed: int, worker: int, cores: int) -> None:
     _seed_generators(base_seed, worker)
     if torch := loaded_torch():
-        torch.set_num_threads(1)
+        torch.set_num_threads(cores)
         torch.manual_seed(base_seed + worker)  # those of its devices too

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from batchline.engine.feeds import Feed
-from batchline.engine.fetch import Result
+from batchline.engine.result import Result
 from batchline.errors import warn
 from batchline.executors.base import Job, Outcome, WorkerContext
 from batchline.executors.threads import FOLLOWED_DEVICES

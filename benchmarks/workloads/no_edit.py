@@ -1,8 +1,8 @@
 """The loaders that stock libraries make, before and after `install()`, as under `batchline run`.
 
 The transformers `Trainer` makes its own training loader, Accelerate prepares one, and Lightning's
-is what a `LightningDataModule` returns. Each figure is CPU time without workers, and includes what the
-library does to each batch, but no model. The pipelines are from the workload of that name.
+is what a `LightningDataModule` returns. Each figure is CPU time without workers, and includes what
+the library does to each batch, but no model. The pipelines are from the workload of that name.
 """
 
 import tempfile

@@ -141,8 +141,8 @@ class DataLoader(Loader, stock.DataLoader[T_co]):
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
-            in_order=in_order,
         )
+        self.in_order = in_order  # which torch takes only from 2.6
         if seed is not None and generator is not None:
             raise ValueError("seed= and generator= would both decide the order: give only one")
         options = _TorchOptions(

@@ -2,11 +2,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BENCH_VENV ?= .venv-bench
+OLDEST_VENV ?= .venv-oldest
+OLDEST_PYTHON ?= python3.11
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard native/*)
+KERNEL_TESTS := tests/test_kernels.py tests/test_pixels.py
 
-.PHONY: demo test lint bench publish docs interop older vision sanitize clean
+.PHONY: demo test lint bench publish docs interop oldest vision sanitize arm clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/sequence_classifier.py
@@ -36,14 +39,12 @@ interop:
 	.venv-interop/bin/pip install -q -e '.[interop]'
 	.venv-interop/bin/pytest interop
 
-# The summaries' tests, against releases of their libraries that are about a year old.
-OLDER := transformers==4.57.3 datasets==4.4.1 tokenizers==0.22.1 h5py==3.15.1 \
-	huggingface_hub==0.36.2 dill==0.4.0 multiprocess==0.70.18 httpx httpcore h11 anyio
-older: $(VENV)/.dev
-	test -d build/older || $(BIN)/pip install -q --no-deps --target build/older $(OLDER)
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=build/older $(BIN)/pytest -p timeout -p xdist -n 2 tests/torch/pipelines
+# The lowest versions that are supported. They have wheels only for Python 3.11 and 3.12.
+OLDEST_TESTS ?= tests/files tests/platforms tests/sources tests/torch tests/test_generators.py $(KERNEL_TESTS)
+oldest: $(OLDEST_VENV)/.oldest
+	$(OLDEST_VENV)/bin/pytest -n 2 --dist worksteal $(OLDEST_TESTS)
 
-# The summaries' tests with torchvision, which needs the benchmarks' torch.
+# The summaries' tests with a current torchvision, which needs the benchmarks' torch.
 vision: $(BENCH_VENV)/.bench
 	$(BENCH_VENV)/bin/pytest tests/torch/pipelines
 
@@ -54,10 +55,21 @@ sanitize:
 		. hypothesis pytest pytest-timeout
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-		build/sanitize/bin/pytest --capture=sys tests/test_kernels.py tests/test_pixels.py
+		build/sanitize/bin/pytest --capture=sys $(KERNEL_TESTS)
+
+# The kernel's tests on 64-bit Arm, emulated. On Debian 12: apt install g++-aarch64-linux-gnu mmdebstrap qemu-user
+ARM := $(abspath build/arm)
+arm: $(ARM)/.root
+	rm -rf $(ARM)/src && cp -r src $(ARM)/src
+	cd $(ARM)/site && aarch64-linux-gnu-g++ -std=c++17 -O3 -DNDEBUG -fno-strict-aliasing -fPIC -shared \
+		-I../root/usr/include/python3.11 -idirafter ../root/usr/include -Inumpy/_core/include \
+		-Inanobind/include -Inanobind/ext/robin_map/include nanobind/src/nb_combined.cpp \
+		$(abspath $(wildcard native/*.cpp)) -o ../src/batchline/_native.so
+	PYTHONPATH=$(ARM)/src:$(ARM)/site qemu-aarch64 -L $(ARM)/root $(ARM)/root/usr/bin/python3.11 \
+		-m pytest $(KERNEL_TESTS)
 
 clean:
-	rm -rf $(VENV) $(BENCH_VENV) .venv-interop build dist site
+	rm -rf $(VENV) $(BENCH_VENV) $(OLDEST_VENV) .venv-interop build dist site
 
 $(VENV)/.examples $(VENV)/.dev $(VENV)/.docs: $(VENV)/.%: $(BUILD_INPUTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -67,4 +79,18 @@ $(VENV)/.examples $(VENV)/.dev $(VENV)/.docs: $(VENV)/.%: $(BUILD_INPUTS)
 $(BENCH_VENV)/.bench: $(BUILD_INPUTS)
 	test -x $(BENCH_VENV)/bin/pip || $(PYTHON) -m venv $(BENCH_VENV)
 	$(BENCH_VENV)/bin/pip install -q -c constraints.txt torch==2.14.1 torchvision==0.29.1 -e '.[bench]'
+	touch $@
+
+$(OLDEST_VENV)/.oldest: requirements-oldest.txt $(BUILD_INPUTS)
+	test -x $(OLDEST_VENV)/bin/pip || $(OLDEST_PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/pip install -q -r requirements-oldest.txt -e '.[torch]'
+	touch $@
+
+$(ARM)/.root: constraints.txt
+	rm -rf $(ARM) && mkdir -p $(ARM)
+	mmdebstrap --quiet --variant=extract --arch=arm64 --include=python3,libpython3-dev,libstdc++6 \
+		bookworm $(ARM)/root
+	$(PYTHON) -m pip install -q -c constraints.txt --target $(ARM)/site --only-binary :all: \
+		--python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+		hypothesis nanobind numpy pillow pytest pytest-timeout
 	touch $@

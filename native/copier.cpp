@@ -82,18 +82,33 @@ char* copy_axes(const Chunk& chunk, size_t axis, char* to, const char* from) {
   return to;
 }
 
+// Rows of a column-major array, an item at a time.
+template <class Item>
+void copy_few_columns(const Chunk& chunk, char* to, const char* from, int64_t rows) {
+  constexpr int64_t kSize = sizeof(Item);
+  const auto [columns, stride] = chunk.axes[0];
+  for (int64_t column = 0; column < columns; ++column)
+#ifdef __GNUC__
+#pragma GCC unroll 4
+#endif
+    for (int64_t row = 0; row < rows; ++row)
+      std::memcpy(to + (row * columns + column) * kSize, from + column * stride + row * kSize, kSize);
+}
+
+#ifdef __GNUC__
+
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Four{__VA_ARGS__})
 #endif
 
-// Rows of a column-major array, turned over in squares of four. Those at the ends overlap.
+// The same, turned over in squares of four. Those at the ends overlap.
 template <class Item>
 NB_INLINE void copy_columns(const Chunk& chunk, char* to, const char* from, int64_t rows) {
   typedef Item Four __attribute__((vector_size(4 * sizeof(Item)), aligned(1), may_alias));
   constexpr int64_t kSize = sizeof(Item);
-  const auto [columns, stride] = chunk.axes[0];
+  const int64_t columns = chunk.axes[0].size, stride = chunk.axes[0].stride;
   for (int64_t top = 0; top < rows; top += 4) {
     const int64_t row = std::min(top, rows - 4);
     for (int64_t left = 0; left < columns; left += 4) {
@@ -111,16 +126,14 @@ NB_INLINE void copy_columns(const Chunk& chunk, char* to, const char* from, int6
   }
 }
 
-// The same for fewer than four rows or columns.
+#else  // MSVC has no vector types
+
 template <class Item>
-void copy_few_columns(const Chunk& chunk, char* to, const char* from, int64_t rows) {
-  constexpr int64_t kSize = sizeof(Item);
-  const auto [columns, stride] = chunk.axes[0];
-  for (int64_t column = 0; column < columns; ++column)
-#pragma GCC unroll 4
-    for (int64_t row = 0; row < rows; ++row)
-      std::memcpy(to + (row * columns + column) * kSize, from + column * stride + row * kSize, kSize);
+void copy_columns(const Chunk& chunk, char* to, const char* from, int64_t rows) {
+  copy_few_columns<Item>(chunk, to, from, rows);
 }
+
+#endif
 
 VECTORISED void copy_column_major(const Chunk& chunk, char* to, const char* from, int64_t rows) {
   const bool few = std::min(rows, chunk.row_items) < 4, wide = chunk.item_bytes == 8;

@@ -30,10 +30,15 @@ def run_isolated(*command, env=None, cwd=ROOT, timeout=240, check=True):
     """
     flags, problem = _unshare_flags()
     if problem:
-        pytest.skip(f"cannot make a network namespace with only loopback: {problem}")
+        no_namespace(f"cannot make a network namespace with only loopback: {problem}")
     result = _run(flags, command, env or {}, cwd, timeout)
     assert not check or result.returncode == 0, f"{result.stdout}\n{result.stderr}"
     return result
+
+
+def no_namespace(reason):
+    """Skip the test, or fail it where BATCHLINE_NAMESPACES=required, as in the workflow."""
+    (pytest.fail if os.environ.get("BATCHLINE_NAMESPACES") == "required" else pytest.skip)(reason)
 
 
 def torchrun(processes, *arguments, **options):

@@ -10,30 +10,52 @@ permissions:
 
 jobs:
   test:
-    runs-on: ubuntu-latest
+    runs-on: ${{ matrix.os }}
     strategy:
+      fail-fast: false
       matrix:
         include:
-          - {python: "3.11", torch: "2.13.0"}
-          - {python: "3.11", torch: "2.14.1"}
-          - {python: "3.13", torch: "2.13.0"}
+          - {os: ubuntu-22.04, python: "3.11.0", targets: oldest}
+          - {os: ubuntu-24.04, python: "3.11", targets: test docs TORCH=2.13.0}
+          - {os: ubuntu-24.04, python: "3.14", targets: test TORCH=2.16.0}
     env:
-      TORCH: ${{ matrix.torch }}
+      # Ray, torchrun and several ranks run in a network namespace. Without one they now fail.
+      BATCHLINE_NAMESPACES: required
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: .ci/run
-      - run: make docs
+      - name: Allow user namespaces
+        run: sudo sysctl --ignore -w kernel.apparmor_restrict_unprivileged_userns=0
+      - run: make ${{ matrix.targets }}
 
-  wheels:
-    runs-on: ubuntu-latest
+  systems:
+    runs-on: ${{ matrix.os }}
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04-arm, macos-15, windows-2025]
     steps:
       - uses: actions/checkout@v4
-      - run: pipx run build --sdist
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: python -m pip install ".[torch]" hypothesis pytest pytest-timeout
+      - run: python -m pytest tests/platforms tests/test_generators.py tests/torch/test_parity.py
+
+  wheels:
+    runs-on: ${{ matrix.os }}
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, macos-15-intel, windows-2025]
+    steps:
+      - uses: actions/checkout@v4
       - run: pipx run cibuildwheel --output-dir dist
+      - if: matrix.os == 'ubuntu-24.04'
+        run: pipx run build --sdist
       - uses: actions/upload-artifact@v4
         with:
-          name: dist
+          name: dist-${{ matrix.os }}
           path: dist

@@ -20,6 +20,7 @@ from batchline.executors.processes.transport import Unpacker
 from batchline.torch import DataLoader
 from tests.datasets import Calls
 from tests.helpers import ROOT, assert_same, run_python
+from tests.isolation import no_namespace
 
 LARGE = 80_000  # floats: enough to be lent, not copied
 
@@ -233,7 +234,7 @@ def test_a_tiny_dev_shm():
         not shutil.which("unshare")
         or subprocess.run([*unshare, mount], capture_output=True).returncode
     ):
-        pytest.skip("cannot make a private mount namespace")
+        no_namespace("cannot make a private mount namespace")
     code = """if True:
         import torch
         from batchline.torch import DataLoader

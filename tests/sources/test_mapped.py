@@ -12,8 +12,11 @@ DATA = np.arange(20_000).reshape(5000, 4)
 SMALL = 2000  # bytes of pickle, far too few for the data
 
 
-@pytest.fixture
-def path(tmp_path):
+@pytest.fixture(params=["with /proc", "without"])
+def path(tmp_path, request, monkeypatch):
+    if request.param == "without":  # as on macOS
+        monkeypatch.setattr("batchline.sources.mapped._MAPS", tmp_path / "none")
+        monkeypatch.setattr("batchline.sources.mapped._COMPARED_BYTES", 999)
     np.save(tmp_path / "my data.npy", DATA)
     return tmp_path / "my data.npy"
 
@@ -86,3 +89,14 @@ def test_private_changes_to_a_mapping_travel(path):
     mapped = np.load(path, mmap_mode="c")
     mapped[0] = -1
     assert pickle.loads(pickle.dumps(Table({"x": mapped})))[0]["x"].tolist() == [-1] * 4
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_a_file_of_columns_travels_until_one_byte_of_it_differs(path, mode):
+    np.save(path, np.asfortranarray(DATA))
+    kept, replaced = (Table({"x": np.load(path, mmap_mode=mode)}) for _ in range(2))
+    assert len(pickle.dumps(kept)) < SMALL
+    (other := path.with_name("other.npy")).write_bytes(path.read_bytes()[:-1] + b"\1")
+    other.replace(path)
+    for table in (kept, replaced):
+        assert_same(np.asarray(pickle.loads(pickle.dumps(table))["x"]), DATA)

@@ -5,6 +5,7 @@ from itertools import islice
 
 import numpy as np
 import torch
+import torch.nested._internal.nested_tensor  # or each of torch 2.4's workers takes seconds to do it
 from torch.utils.data import DataLoader as StockLoader
 
 from batchline.torch import DataLoader

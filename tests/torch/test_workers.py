@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import random
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -92,10 +93,11 @@ def test_worker_info_and_init():
 
     def describe(index):
         info = data.get_worker_info()
-        with pytest.raises(AttributeError):
+        with pytest.raises((AttributeError, RuntimeError)) as refusal:  # by torch's version
             info.id = 7
         assert repr(info).startswith("WorkerInfo(")
-        return info.id, info.num_workers, info.seed, info.dataset.mark, torch.get_num_threads()
+        facts = info.id, info.num_workers, info.seed, info.dataset.mark
+        return facts, torch.get_num_threads(), refusal.typename
 
     check_parity(Calls(6, describe), {"num_workers": 2, "worker_init_fn": init})
     assert data.get_worker_info() is None
@@ -156,12 +158,13 @@ def test_transforms_run_in_the_workers():
 
 
 def test_pin_memory():
-    loader = DataLoader(Augmented(4), 2, num_workers=1, pin_memory=True)
-    if torch.accelerator.is_available():
-        assert all(field.is_pinned() for batch in loader for field in batch)
-    else:
-        with pytest.warns(UserWarning, match="pin_memory"):
-            assert len(list(loader)) == 2
+    def outcome(kind):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            batches = list(kind(Augmented(4), 2, num_workers=1, pin_memory=True))
+        pinned = [field.is_pinned() for batch in batches for field in batch]
+        return pinned, sum("pin_memory" in str(warning.message) for warning in caught)
+
+    assert outcome(DataLoader) == outcome(data.DataLoader)
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import UserList
 from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from batchline.kernels import Array, Gather, Indices, Store, checked_rows
 from batchline.order import Order
 from batchline.sources.splits import split_rows
 from batchline.structure import Padded, children, is_text, rebuild
-from batchline.tensors import is_tensor
+from batchline.tensors import is_tensor, loaded_torch
 
 
 class Work(IntEnum):
@@ -106,7 +107,7 @@ class Source(ABC):
         return map(self.__getitem__, range(len(self)))
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
-        return Rows(self, indices)
+        return (Rows if _takes_any_rows(loaded_torch()) else _ListedRows)(self, indices)
 
     def _work(self) -> Work:
         return Work.USER
@@ -205,6 +206,28 @@ class Rows(UserList[Any]):
 
         options = {name: as_list(value) for name, value in (kwargs or {}).items()}
         return function(*map(as_list, args), **options)
+
+
+class _ListedRows(Rows, list[Any]):  # type: ignore[misc]
+    """`Rows` for a torch that looks for `__torch_function__` only in the items of a real list."""
+
+    class _Item:
+        __torch_function__ = vars(Rows)["__torch_function__"]
+
+    def __init__(self, source: Any, indices: Sequence[int] | None = None) -> None:
+        super().__init__(source, indices)
+        list.extend(self, [self._Item()] * len(self if indices is None else indices))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self.data,)
+
+
+@cache
+def _takes_any_rows(torch: Any) -> bool:
+    try:
+        return torch is None or torch.stack(Rows([torch.empty(0, device="cpu")])) is not None
+    except TypeError:
+        return False
 
 
 class Column(Source):

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import platform
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -10,6 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchline.kernels import Array
+
+_MAPS = "/proc/self/maps"
+_COMPARED_BYTES = 1 << 22
 
 
 class _Identity(NamedTuple):
@@ -23,7 +27,7 @@ class _Identity(NamedTuple):
     @classmethod
     def of(cls, file: str | os.PathLike[str] | int) -> "_Identity":
         status = os.stat(file)
-        return cls(status.st_size, status.st_mtime_ns, status.st_ino, os.uname().nodename)
+        return cls(status.st_size, status.st_mtime_ns, status.st_ino, platform.node())
 
     def matches(self, other: "_Identity") -> bool:
         """Inodes count on one host only: another may see the same file under another number."""
@@ -86,16 +90,29 @@ def _file_recipe(root: Any, mapped_paths: Callable[[], dict[range, str]]) -> _Re
     identity = _Identity.of(path)
     if hasattr(root, "identity"):
         unchanged = root.identity == identity
-    else:  # the user mapped it, so only the system knows which file that was
+    elif paths := mapped_paths():  # the user mapped it, so only the system knows which file it was
         address = root.ctypes.data
-        unchanged = any(address in span for span, name in mapped_paths().items() if name == path)
+        unchanged = any(address in span for span, name in paths.items() if name == path)
+    elif (unchanged := _holds(path, root)) and root.mode == "r":
+        root.identity = identity  # type: ignore[attr-defined]
     return _Recipe(_map_again, path, identity) if unchanged else None
+
+
+def _holds(path: str, mapping: Any) -> bool:
+    """Whether the file has the bytes that are mapped. Only Linux can tell without reading it."""
+    mapped = np.asarray(mapping).ravel("K").view(np.uint8)
+    with open(path, "rb") as file:
+        file.seek(mapping.offset)
+        return all(
+            file.read(len(part := mapped[start : start + _COMPARED_BYTES])) == part.tobytes()
+            for start in range(0, len(mapped), _COMPARED_BYTES)
+        )
 
 
 def _mapped_paths() -> dict[range, str]:
     """Where each file that this process has mapped is now, by address. Empty without /proc."""
     try:
-        with open("/proc/self/maps", "rb") as maps:
+        with open(_MAPS, "rb") as maps:
             entries = [line.rstrip(b"\n").split(maxsplit=5) for line in maps]
     except OSError:
         return {}

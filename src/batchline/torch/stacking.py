@@ -44,7 +44,7 @@ def _stack_numbers(
 ) -> Any:
     if {*map(type, samples)} == {kind} and not has_torch_function((None,)):
         try:
-            return torch.from_numpy(np.array(samples, kind))
+            return torch.from_numpy(np.array(samples, np.int64 if kind is int else kind))
         except OverflowError:
             pass
     return theirs(samples)

@@ -3,8 +3,6 @@
 import multiprocessing
 import os
 import pickle
-import re
-import select
 import signal
 import socket
 import time
@@ -15,21 +13,15 @@ from typing import Any
 from batchline.errors import Failure
 from batchline.executors.base import GRACE_S, Executor, Job, Lost, Outcome, WorkerContext
 from batchline.executors.pickling import dumps
-from batchline.executors.processes.channel import Channel
+from batchline.executors.processes.channel import CARRIES_DESCRIPTORS, Channel, ready
 from batchline.executors.processes.segments import Segment
 from batchline.executors.processes.shipping import Shipment
 from batchline.executors.processes.transport import FORK_LOCK, MAX_LOANS, Parcel, Unpacker
-from batchline.executors.processes.worker import STACK_SIGNAL, serve
+from batchline.executors.processes.watchdog import Stacks
+from batchline.executors.processes.worker import serve
 
 _CHECK_EVERY_S = 0.25  # a grandchild can hold a dead worker's socket open, so look at it too
-_NOT_THE_JOB = re.compile(
-    r"""
-    Thread.*\n (?:\ .*\n)*? .*in\ _follow_parent\n (?:\ .*\n)*  # the watchdog's stack
-    | .*processes/worker\.py.*in\ serve\n (?:\ .*\n)*           # frames inherited from the parent
-    | Extension\ modules:.*
-    """,
-    re.VERBOSE,
-)
+_SIGKILL = 9  # which has no name on Windows
 
 
 class Processes(Executor):
@@ -38,7 +30,7 @@ class Processes(Executor):
     def __init__(self, job: Job, size: int, depth: int, context: Any = None) -> None:
         super().__init__(size)
         self._job, self._context = job, context or multiprocessing.get_context()
-        self._slots = depth + MAX_LOANS + 1
+        self._slots = depth + MAX_LOANS + 1 if CARRIES_DESCRIPTORS else 0
         self._workers: dict[int, _Worker] = {}
         self._stop = weakref.finalize(self, _stop, self._workers, GRACE_S)
         try:
@@ -60,20 +52,16 @@ class Processes(Executor):
         chosen.channel.send(pickle.dumps((ticket, chosen.unpacker.returned(), pickled)))
 
     def receive(self, timeout: float) -> list[tuple[int, Outcome] | Lost]:
-        poller, by_descriptor = select.poll(), {}
+        by_descriptor = {}
         for worker in self._workers.values():
             if worker.parent != os.getpid():
                 raise RuntimeError("An iterator's workers do not follow a fork. Start a new epoch.")
-            channel = worker.channel
-            by_descriptor[channel.socket.fileno()] = worker
-            poller.register(
-                channel.socket, select.POLLIN | (select.POLLOUT if channel.unsent else 0)
-            )
-        ready = poller.poll(1000 * min(timeout, _CHECK_EVERY_S))
-        if not ready:
+            by_descriptor[worker.channel.socket.fileno()] = worker
+        channels = [worker.channel for worker in by_descriptor.values()]
+        if not (descriptors := ready(channels, min(timeout, _CHECK_EVERY_S))):
             return [self._bury(w) for w in by_descriptor.values() if not w.process.is_alive()]
         events: list[tuple[int, Outcome] | Lost] = []
-        for descriptor, _ in ready:
+        for descriptor in descriptors:
             worker = by_descriptor[descriptor]
             try:
                 events += worker.answers()
@@ -84,20 +72,21 @@ class Processes(Executor):
     def _bury(self, worker: "_Worker") -> Lost:
         del self._workers[worker.number]
         worker.wait(time.monotonic() + GRACE_S)
-        code, trace = worker.process.exitcode, worker.read_stacks()
+        code, trace = worker.process.exitcode, worker.stacks.read()
         cause = f"DataLoader worker (pid {worker.process.pid}) exited unexpectedly"
         if code is not None and code < 0:
             cause += f", killed by signal {_signal_name(-code)}"
         else:
             cause += f" with exit code {code}"
         _stop({0: worker}, 0)
-        details = " The system kills so when memory runs out." if code == -signal.SIGKILL else ""
+        details = " The system kills so when memory runs out." if code == -_SIGKILL else ""
         return Lost(worker.number, cause, f"{details}\n{trace}".rstrip())
 
     def stack(self, worker: int) -> str:
         stuck = self._workers[worker]
-        os.kill(stuck.process.pid, STACK_SIGNAL)
-        return stuck.read_stacks(wait_s=1) or "(it has not finished starting, or is stopped)"
+        return (
+            stuck.stacks.ask(stuck.process.pid) or "(it has not finished starting, or is stopped)"
+        )
 
     def close(self, wait: bool = True) -> None:
         self.closed = True
@@ -111,7 +100,7 @@ class _Worker:
     def __init__(self, context: Any, job: Job, place: WorkerContext, slots: int) -> None:
         self.number, self.parent, self.unpacker = place.worker, os.getpid(), Unpacker()
         ours, theirs = socket.socketpair()
-        self._stacks, their_stacks = multiprocessing.Pipe(duplex=False)
+        self.stacks = Stacks()
         ours.setblocking(False)
         self.channel = Channel(ours)
         with FORK_LOCK:
@@ -119,11 +108,11 @@ class _Worker:
         shipment = Shipment(job)
         self.process = context.Process(
             target=serve,
-            args=(job if place.forked else shipment, place, slots, theirs, their_stacks),
+            args=(job if place.forked else shipment, place, slots, theirs, self.stacks.theirs),
             name=f"batchline-worker-{place.worker}",
             daemon=True,
         )
-        with theirs, their_stacks:
+        with theirs, self.stacks.theirs:
             try:
                 self.process.start()
             except BaseException:
@@ -143,21 +132,13 @@ class _Worker:
             answers.append((ticket, _Answer(self.unpacker, parcel, segment)))
         return answers
 
-    def read_stacks(self, wait_s: float = 0) -> str:
-        """What the worker has written of its threads' stacks, when asked or as it crashed."""
-        text = b""
-        while self._stacks.poll(wait_s) and (data := os.read(self._stacks.fileno(), 1 << 16)):
-            text += data
-            wait_s = min(wait_s, 0.05)
-        return _NOT_THE_JOB.sub("", text.decode(errors="replace")).strip()
-
     def wait(self, deadline: float) -> None:
         while self.process.is_alive() and time.monotonic() < deadline:
             self.process.join(0.05)
 
     def let_go(self) -> None:
         self.channel.close()
-        self._stacks.close()
+        self.stacks.close()
         self.unpacker.close()
 
 
@@ -218,6 +199,7 @@ def _after_fork_in_child() -> None:
     FORK_LOCK.release()
 
 
-os.register_at_fork(
-    before=_before_fork, after_in_parent=FORK_LOCK.release, after_in_child=_after_fork_in_child
-)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=FORK_LOCK.release, after_in_child=_after_fork_in_child
+    )

@@ -5,16 +5,12 @@ import mmap
 import os
 import tempfile
 import weakref
+from functools import cache
 
 import numpy as np
 
 from batchline.kernels import Array
 
-# Python's mmap would hold a descriptor for as long as a batch is kept, and cannot map in place.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _MAP_FIXED = 0x10
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
@@ -27,7 +23,7 @@ class Segment:
         self.close_descriptor = weakref.finalize(self, os.close, descriptor)
         self.size = os.fstat(descriptor).st_size
         self.address = self._map(None, mmap.MAP_SHARED)
-        weakref.finalize(self, _libc.munmap, self.address, self.size).atexit = False
+        weakref.finalize(self, _libc().munmap, self.address, self.size).atexit = False
 
     @classmethod
     def create(cls, size: int) -> "Segment":
@@ -56,11 +52,21 @@ class Segment:
 
     def _map(self, address: int | None, flags: int) -> int:
         access = mmap.PROT_READ | mmap.PROT_WRITE
-        mapped: int = _libc.mmap(address, self.size, access, flags, self.descriptor, 0)
+        mapped: int = _libc().mmap(address, self.size, access, flags, self.descriptor, 0)
         if mapped == _MAP_FAILED:
             code = ctypes.get_errno()
             raise OSError(code, f"cannot map shared memory: {os.strerror(code)}")
         return mapped
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    """Python's mmap would hold a descriptor as long as a batch is kept, and cannot map in place."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return libc
 
 
 class _Exposed:

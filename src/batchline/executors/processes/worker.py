@@ -1,25 +1,19 @@
 """The life of a worker process."""
 
-import faulthandler
 import gc
-import os
 import pickle
-import select
 import signal
 import socket
-import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 from batchline.errors import Failure
-from batchline.executors.base import GRACE_S, Job, WorkerContext, started
+from batchline.executors.base import Job, WorkerContext, started
 from batchline.executors.processes.channel import Channel
 from batchline.executors.processes.transport import Packer, Parcel
-
-STACK_SIGNAL = signal.SIGURG  # ignored by default, so it cannot kill a worker that is starting
+from batchline.executors.processes.watchdog import is_closed, watch
 
 
 def serve(
@@ -34,10 +28,7 @@ def serve(
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the parent to act on
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    os.set_blocking(stacks.fileno(), False)  # a dying worker must not wait for a reader
-    faulthandler.enable(stacks.fileno(), all_threads=False)
-    faulthandler.register(STACK_SIGNAL, stacks.fileno())
-    threading.Thread(target=_follow_parent, args=(connection.dup(),), daemon=True).start()
+    watch(stacks, connection)
 
     channel = Channel(connection)
     messages, by_value = _messages(channel), False
@@ -55,7 +46,7 @@ def serve(
             parcel, descriptor = Parcel(pickle.dumps(Failure(error, where))), None
         with suppress(ConnectionError):
             channel.send(pickle.dumps((ticket, *parcel)), descriptor)
-        if _is_closed(connection):
+        if is_closed(connection):
             break
 
 
@@ -84,18 +75,3 @@ class _Shipped:
     def start(self, context: WorkerContext) -> Callable[[Any], Any]:
         job: Job = pickle.loads(vars(self).pop("_pickled"))
         return job.start(context)
-
-
-def _is_closed(connection: socket.socket, wait_s: float = 0) -> bool:
-    poller = select.poll()
-    poller.register(connection, select.POLLHUP)
-    return bool(poller.poll(1000 * wait_s))
-
-
-def _follow_parent(connection: socket.socket) -> None:
-    """End this process once its parent has gone, even if it is stuck in the dataset."""
-    parent = os.getppid()
-    while os.getppid() == parent and not _is_closed(connection, 0.5):
-        pass
-    time.sleep(GRACE_S)
-    os._exit(1)

@@ -1,11 +1,12 @@
 """From a file's bytes to upright 8-bit pixels, of shape (height, width, channels).
 
-simplejpeg decodes JPEGs. Pillow reads their metadata, and all other formats.
+simplejpeg decodes JPEGs, where it is installed. Pillow reads their metadata, and all else.
 """
 
 import io
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -104,7 +105,7 @@ class Decoder:
         """A JPEG at 1, 1/2, 1/4 or 1/8 of its size."""
         from PIL import Image
 
-        array = self._decode_quickly(jpeg, reduction)
+        array = (self._decode_quickly if quick_decoder() else self._draft)(jpeg, reduction)
         if array is None:
             array, reduction = _array(self._converted(self.header(jpeg.data))), 1
         if jpeg.orientation == 1:
@@ -120,14 +121,13 @@ class Decoder:
 
     def _decode_quickly(self, jpeg: Jpeg, reduction: int) -> Array | None:
         """The stored pixels, or None for an irregular JPEG, which Pillow may still read."""
-        import simplejpeg
         from PIL import Image, ImageFile
 
         height, width = (-(-side // reduction) for side in jpeg.stored_size)
         least = {"min_height": height, "min_width": width} if reduction > 1 else {}
         colours = "CMYK" if jpeg.cmyk else "GRAY" if self.mode == "L" else self.mode
         try:
-            array: Array = simplejpeg.decode_jpeg(jpeg.data, colours, **least)
+            array: Array = quick_decoder().decode_jpeg(jpeg.data, colours, **least)
         except ValueError as error:
             lost = any(sign in str(error).lower() for sign in _LOST_PIXELS)
             if lost and not ImageFile.LOAD_TRUNCATED_IMAGES:
@@ -141,6 +141,13 @@ class Decoder:
         if jpeg.cmyk:  # which JPEG files store inverted
             return _array(self._converted(Image.frombytes("CMYK", (width, height), (~array).data)))
         return array
+
+    def _draft(self, jpeg: Jpeg, reduction: int) -> Array | None:
+        """The same pixels, by Pillow. None if it will not reduce them so."""
+        image, (height, width) = self.header(jpeg.data), jpeg.stored_size
+        image.draft(self.mode, (max(1, width // reduction), max(1, height // reduction)))
+        reduced = -(-width // reduction), -(-height // reduction)
+        return _array(self._converted(image)) if image.size == reduced else None
 
     def header(self, data: bytes) -> "Image":
         """An opened image that may be decoded, but is not yet."""
@@ -194,6 +201,16 @@ class Decoder:
         return image if image.mode == self.mode else image.convert(self.mode)
 
 
+@cache
+def quick_decoder() -> Any:
+    """The simplejpeg module, or None: it has no wheels for some systems."""
+    try:
+        import simplejpeg
+    except ImportError:
+        return None
+    return simplejpeg
+
+
 def _over_users_limit(height: int, width: int) -> bool:
     """Whether the user has set Pillow's limit below this size. It is then for Pillow to object."""
     from PIL import Image
@@ -204,8 +221,8 @@ def _over_users_limit(height: int, width: int) -> bool:
 
 def _plain_jpeg(data: bytes) -> Jpeg | None:
     """A regular JPEG without metadata, found without Pillow, which holds the GIL for far longer."""
-    import simplejpeg
-
+    if not (simplejpeg := quick_decoder()):
+        return None
     at = 2 if data.startswith(_JPEG_START) else len(data)
     while (marker := data[at : at + 2]) != _JPEG_PIXELS:
         if marker == _JPEG_METADATA or not b"\xff\xc0" <= marker <= b"\xff\xfe":

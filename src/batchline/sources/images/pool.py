@@ -55,4 +55,5 @@ def _pool(size: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(size, thread_name_prefix="batchline-images")
 
 
-os.register_at_fork(after_in_child=_pool.cache_clear)  # a child inherits no threads
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child inherits no threads

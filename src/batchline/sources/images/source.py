@@ -15,7 +15,7 @@ from batchline.seeding import rng, row_contexts
 from batchline.sources.base import Column, ColumnView, Source, Work, selected_rows
 from batchline.sources.images import options
 from batchline.sources.images.cache import Cache
-from batchline.sources.images.decoding import CHANNELS, Decoder, Jpeg, Pixels
+from batchline.sources.images.decoding import CHANNELS, Decoder, Jpeg, Pixels, quick_decoder
 from batchline.sources.images.folder import LabelledImages, list_folder
 from batchline.sources.images.geometry import (
     Box,
@@ -343,7 +343,7 @@ def _import_libraries() -> None:
 
     That goes for all of Pillow's formats: a thread can miss one that another is just registering.
     """
-    import simplejpeg  # noqa: F401
     from PIL import Image
 
+    quick_decoder()
     Image.init()

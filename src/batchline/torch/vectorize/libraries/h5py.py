@@ -75,6 +75,8 @@ def _one_by_one(data: Any, rows: Array) -> Array:
 
 def _in_file(data: Any) -> Callable[[Array], Array] | None:
     """A function that reads rows past h5py, if they lie in the file just as they do in memory."""
+    if not hasattr(os, "pread"):
+        return None
     file, offset = data.file, data.id.get_offset()
     is_plain = data.id.get_type() == h5py.h5t.py_create(data.dtype) and not data.external
     if file.driver != "sec2" or offset is None or data.id.get_storage_size() != data.nbytes:

@@ -53,4 +53,4 @@ def _layout(header: bytes) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
     return tuple(map(int, found[2].rstrip(b",").split(b","))), np.dtype(found[1].decode())
 
 
-STAND_INS = {np.load: load}
+STAND_INS = {np.load: load} if hasattr(os, "preadv") else {}

@@ -61,7 +61,8 @@ sanitize:
 ARM := $(abspath build/arm)
 arm: $(ARM)/.root
 	rm -rf $(ARM)/src && cp -r src $(ARM)/src
-	cd $(ARM)/site && aarch64-linux-gnu-g++ -std=c++17 -O3 -DNDEBUG -fno-strict-aliasing -fPIC -shared \
+	cd $(ARM)/site && aarch64-linux-gnu-g++ -std=c++17 -O3 -DNDEBUG -fPIC -shared \
+		-fno-strict-aliasing -fvisibility=hidden \
 		-I../root/usr/include/python3.11 -idirafter ../root/usr/include -Inumpy/_core/include \
 		-Inanobind/include -Inanobind/ext/robin_map/include nanobind/src/nb_combined.cpp \
 		$(abspath $(wildcard native/*.cpp)) -o ../src/batchline/_native.so

@@ -24,12 +24,12 @@ either = pytest.mark.parametrize("executor", ["processes", "threads"])
 def leaves_nothing():
     def holdings():
         me = psutil.Process()
-        threads = {
-            thread for thread in threading.enumerate() if thread.name.startswith("batchline-w")
-        }
+        new = set(threading.enumerate()) - earlier
+        threads = {thread for thread in new if thread.name.startswith("batchline-w")}
         return set(me.children()), me.num_fds(), threads, mappings()
 
     gc.collect()
+    earlier = set(threading.enumerate())  # one that another test left stuck may end meanwhile
     before = holdings()
     gc.disable()  # nothing may wait for the cycle collector
     try:

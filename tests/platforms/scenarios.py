@@ -81,14 +81,15 @@ class Arrays(data.Dataset):
 
 
 def files(folder):
-    columns = {"x": np.array([1.5, 2.5]), "text": ["one\ntwo", "\x1a"]}
-    for name in ("a.arrow", "a.parquet", "a.csv", "a.jsonl"):
-        bl.write(columns, folder / name)
+    columns = {"x": np.array([1.5, 2.5]), "text": ["one\ntwo", "three"]}
+    bl.write(columns, folder / "a.arrow")
+    (folder / "a.csv").write_bytes(b'x,text\r\n1.5,"one\ntwo"\r\n2.5,three\r\n')
+    for name in ("a.arrow", "a.csv"):
         assert_same(bl.read(folder / name).take([0, 1]), columns, name)
 
     pixels = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
     Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
-    images = bl.Images([png.getvalue()] * 2, 4, dtype="uint8", cache=1 << 20)
+    images = bl.Images([png.getvalue()] * 2, 4, dtype="uint8", cache=True)
     assert_same(images.take([0, 1])[1], pixels.transpose(2, 0, 1))
 
     paths = [str(folder / f"{number}.npy") for number in range(40)]

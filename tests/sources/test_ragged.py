@@ -22,10 +22,16 @@ from tests.helpers import assert_same
 def test_equals_pad_sequence(rows, max_length, side, pad_value, data):
     indices = data.draw(st.lists(st.integers(-len(rows), len(rows) - 1), min_size=1))
     kept = [torch.tensor(rows[index][:max_length], dtype=torch.int64) for index in indices]
+
+    def padded(rows, value):  # torch 2.4 pads only on the right
+        if side == "right":
+            return pad_sequence(rows, True, value)
+        return pad_sequence([row.flip(0) for row in rows], True, value).flip(1)
+
     expected = Padded(
-        pad_sequence(kept, True, pad_value, side).numpy(),
+        padded(kept, pad_value).numpy(),
         np.array([len(row) for row in kept]),
-        pad_sequence([torch.ones_like(row) for row in kept], True, 0, side).bool().numpy(),
+        padded([torch.ones_like(row) for row in kept], 0).bool().numpy(),
     )
     options = {"max_length": max_length, "side": side, "pad_value": pad_value}
     flat = np.array([step for row in rows for step in row], np.int8)

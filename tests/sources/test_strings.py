@@ -24,6 +24,8 @@ def test_every_string_comes_back_as_it_went_in(strings, data):
 
 @pytest.mark.parametrize("dtype", ["U", "S", "T", object])
 def test_arrays_of_text_are_batched_as_lists(dtype):
+    if dtype == "T":
+        pytest.importorskip("numpy", "2", "NumPy 1 has no StringDType")
     array = np.array(["a", "", "ccc"], dtype)
     assert Table({"text": array}).take([2, 1])["text"] == array[[2, 1]].tolist()
 

@@ -208,7 +208,7 @@ class Rows(UserList[Any]):
         return function(*map(as_list, args), **options)
 
 
-class _ListedRows(Rows, list[Any]):  # type: ignore[misc]
+class _ListedRows(Rows, list[Any]):
     """`Rows` for a torch that looks for `__torch_function__` only in the items of a real list."""
 
     class _Item:
@@ -234,13 +234,13 @@ class Column(Source):
     """A source with one value a row, which also converts to an array or a list."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        batch = self.take(np.arange(len(self)))
+        batch = self.take(np.arange(len(self), dtype=np.int64))
         # NumPy's own string type would drop trailing NULs, and give each row the longest's size.
         return np.asarray(batch, object if dtype is None and is_text(batch) else dtype)
 
     def tolist(self) -> list[Any]:
         """Every row, as Python values."""
-        batch = self.take(np.arange(len(self)))
+        batch = self.take(np.arange(len(self), dtype=np.int64))
         return batch if isinstance(batch, list) else batch.tolist()
 
     def select(self, indices: Any) -> "Column":

@@ -1,6 +1,7 @@
 """Sources end to end, for `ConcatDataset`."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,8 @@ def join(parts: Sequence[Source]) -> Source:
         return whole
     sizes = [_stored_size(base) for base in bases]
     rows = [
-        start + (np.arange(size) if rows is None else rows)
-        for start, size, rows in zip(np.cumsum([0, *sizes[:-1]]), sizes, selections, strict=True)
+        start + (np.arange(size, dtype=np.int64) if rows is None else rows)
+        for start, size, rows in zip(accumulate([0, *sizes[:-1]]), sizes, selections, strict=True)
     ]
     return View(whole, np.concatenate(rows))
 
@@ -107,7 +108,7 @@ class Merged(Source):
 
     def __init__(self, parts: Sequence[Source]) -> None:
         self._parts = parts
-        self._starts = np.cumsum([0, *map(len, parts)])
+        self._starts = np.cumsum([0, *map(len, parts)], dtype=np.int64)
 
     def __len__(self) -> int:
         return int(self._starts[-1])

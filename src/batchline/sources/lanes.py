@@ -55,10 +55,10 @@ class Lanes(Source):
             )
         # Lane j's inputs lie between bounds j and j + 1.
         if keep_tail:
-            self._bounds = np.arange(lanes + 1) * (size - 1) // lanes
+            self._bounds = np.arange(lanes + 1, dtype=np.int64) * (size - 1) // lanes
             self.steps = -(-int(np.diff(self._bounds).max()) // length)
         else:
-            self._bounds = np.arange(lanes + 1) * (size // lanes)
+            self._bounds = np.arange(lanes + 1, dtype=np.int64) * (size // lanes)
             self.steps = (size // lanes - 1) // length
 
     def __len__(self) -> int:

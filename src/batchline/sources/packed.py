@@ -77,7 +77,7 @@ class Packed(Source):
         starts, sizes = starts[sizes > 0], sizes[sizes > 0]
         # Think of the rows as one long line. Each document lies there from its begin to its end.
         if split:
-            self._ends = np.cumsum(sizes)
+            self._ends = np.cumsum(sizes, dtype=np.int64)
         else:
             order, self._ends = _fitted(sizes, self.length)
             starts, sizes = starts[order], sizes[order]
@@ -112,7 +112,7 @@ class Packed(Source):
         shape, tokens = (len(lefts), self.length), self._tokens.store
         values = fill_spans(tokens, starts, sizes, places, shape, self.pad_value)
         targets = fill_spans(tokens, starts + 1, sizes - finished, places, shape, IGNORED)
-        ramp = Store([np.arange(self.length)])
+        ramp = Store([np.arange(self.length, dtype=np.int64)])
         positions = fill_spans(ramp, np.zeros_like(starts), sizes, places, shape, 0)
         numbers = Store([np.repeat(ranks + 1, sizes)])
         segments = fill_spans(numbers, np.cumsum(sizes) - sizes, sizes, places, shape, 0)
@@ -142,7 +142,7 @@ def _documents(documents: Any, end_token: int | None) -> tuple[Buffer, Indices, 
         if end_token is not None:
             raise ValueError("end_token divides one flat array, but these are documents already")
         return tokens, *documents._spans(np.arange(len(documents)))
-    bounds = [np.array([0])]
+    bounds = [np.zeros(1, np.int64)]
     if end_token is not None:
         end_token = whole_number("end_token", end_token, minimum=0)
         for start in range(0, len(tokens), _SCAN_TOKENS):

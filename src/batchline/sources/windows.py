@@ -121,7 +121,7 @@ class _Slider:
         features: Array | None = None,
     ) -> None:
         self.steps, self.stride, self.length, self.features = steps, stride, length, features
-        self.ends = np.cumsum(counts)
+        self.ends = np.cumsum(counts, dtype=np.int64)
         self.count = int(self.ends[-1])
         self.origins = starts - (self.ends - counts) * stride  # window i starts i strides later
         self.first = int(starts[0]) if len(starts) == 1 else None
@@ -151,7 +151,7 @@ def _runs(name: str, series: Any, dtype: Any) -> tuple[Buffer, Indices, Indices]
         steps = delivered_as(steps, np.int64)
     if isinstance(series, Ragged):
         return steps, *series._spans(np.arange(len(series)))
-    return steps, np.array([0]), np.array([len(steps)])
+    return steps, np.zeros(1, np.int64), np.array([len(steps)], np.int64)
 
 
 def _named_features(targets: Any, series: Buffer, steps: int) -> Array | None:

@@ -149,7 +149,7 @@ def _subset_indices(indices: Any) -> Any:
 
 
 def _as_array(indices: range) -> Indices:
-    return np.arange(indices.start, indices.stop, indices.step)
+    return np.arange(indices.start, indices.stop, indices.step, dtype=np.int64)
 
 
 def torch_class(dataset: object) -> str | None:

@@ -33,6 +33,8 @@ def no_simplejpeg():
     subsampling=st.integers(0, 2),
 )
 def test_the_pixels_are_the_same(stored_size, size, stored, mode, orientation, subsampling):
+    if stored == "CMYK":
+        subsampling = 0  # simplejpeg leaves Pillow's other kinds to Pillow, at their full size
     data = encode(photo(*stored_size).convert(stored), "JPEG", orientation, subsampling=subsampling)
     expected = load(data, size, mode=mode)
     with no_simplejpeg():

@@ -67,6 +67,6 @@ def _numbers(chunks: list[Any]) -> list[Array] | None:
 def _offsets(chunk: Any) -> Array:
     kind, first, stop = chunk.type, chunk.offset, chunk.offset + len(chunk) + 1
     if types.is_fixed_size_list(kind):
-        return np.arange(first, stop) * kind.list_size  # type: ignore[no-any-return]
+        return np.arange(first, stop, dtype=np.int64) * kind.list_size  # type: ignore[no-any-return]
     is_wide = types.is_large_list(kind) or types.is_large_string(kind)
     return np.frombuffer(chunk.buffers()[1], np.int64 if is_wide else np.int32, stop)[first:]

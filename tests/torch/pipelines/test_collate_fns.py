@@ -189,6 +189,8 @@ def collate(body):
 @pytest.mark.parametrize("kind", DATASETS)
 @pytest.mark.parametrize("body", BATCHED, ids=range(len(BATCHED)))
 def test_batched(body, kind):
+    if "padding_side" in body:
+        pytest.importorskip("torch", "2.5", "torch's own pad_sequence has no padding_side")
     assert_batched(as_torch(DATASETS[kind](), collate(body), batch_size=3))
 
 

@@ -112,7 +112,8 @@ def as_rows(keys: Keys) -> Indices | None:
         rows = np.asarray(keys.keys if type(keys) is Given else keys)
     except (RuntimeError, TypeError, ValueError):
         return None
-    return rows if rows.dtype == np.int64 and rows.ndim == 1 else None
+    are_integers = rows.dtype in (np.int64, np.int_)  # which differ on Windows before NumPy 2
+    return rows.astype(np.int64, copy=False) if are_integers and rows.ndim == 1 else None
 
 
 def row_tasks(
@@ -127,11 +128,16 @@ def row_tasks(
     def blocks() -> Iterator[Iterable[Task]]:
         for start in range(cursor, whole_steps_end, span):
             stop = min(start + span, whole_steps_end)
-            yield block(keys_at(np.arange(start + rank, stop, world_size)), start, end, batching)
+            yield block(
+                keys_at(np.arange(start + rank, stop, world_size, dtype=np.int64)),
+                start,
+                end,
+                batching,
+            )
         if whole_steps_end < end:
             last, num_real = batching.shard.deal(whole_steps_end, end)
             number = -(-whole_steps_end // stride)
-            yield [Task(keys_at(np.array(last)), last, num_real, number, None)]
+            yield [Task(keys_at(np.array(last, np.int64)), last, num_real, number, None)]
 
     return chain.from_iterable(blocks())
 

@@ -117,7 +117,7 @@ class IdentitySampler(PlannedSampler):
         deck_sizes = np.repeat(sizes, decks)
         cards = self._rows[ranges(np.repeat(offsets_of(sizes)[:-1], decks), deck_sizes)]
         # No two of these keys are equal, so every sorting algorithm agrees on their order.
-        keys = np.repeat(np.arange(len(deck_sizes)) * len(cards), deck_sizes)
+        keys = np.repeat(np.arange(len(deck_sizes), dtype=np.int64) * len(cards), deck_sizes)
         cards = cards[np.argsort(keys + permutation(len(cards), key))]
 
         turn = ranges(0, turns)

@@ -129,6 +129,11 @@ def random_crop(transform: Any) -> Made:
     return move, 2
 
 
+def _drawn(transform: Any, like: Any) -> Any:
+    """What a v2 transform draws for a picture. Before torchvision 0.21 the method was private."""
+    return (getattr(transform, "make_params", None) or transform._get_params)([like]).values()
+
+
 def random_resized_crop(transform: Any) -> Made:
     """Its window comes from torchvision, since NumPy's `exp` rounds in another way than torch's."""
     (height, width), resample, is_new = _pair(transform.size), _filter(transform), is_v2(transform)
@@ -136,7 +141,7 @@ def random_resized_crop(transform: Any) -> Made:
     def move(picture: Any, _: Draws) -> Any:
         like = outline(*picture.shape)
         if is_new:
-            window = transform.make_params([like]).values()
+            window = _drawn(transform, like)
         else:
             window = transform.get_params(like, transform.scale, transform.ratio)
         return geometry.resized(geometry.cut(picture, *window), height, width, resample)
@@ -161,7 +166,7 @@ def erasing(transform: Any) -> Made:
             return None
         like = outline(*picture.shape)
         if is_new:
-            *place, contents = transform.make_params([like]).values()
+            *place, contents = _drawn(transform, like)
         else:
             *place, contents = transform.get_params(like, transform.scale, transform.ratio, value)
         return None if contents is None or contents is like else (*place, contents)

@@ -72,7 +72,7 @@ _FUNCTIONS = {
     "resize": "Resize",
     "center_crop": "CenterCrop",
 }
-_METHODS = "forward", "make_params", "transform", "get_params"
+_METHODS = "forward", "make_params", "transform", "get_params", "_get_params", "_transform"
 _PROBE_SIZES = (23, 38), (41, 30)
 _MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 

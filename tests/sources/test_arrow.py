@@ -110,7 +110,7 @@ DATA = {
 
 
 def test_pandas():
-    frame = pd.DataFrame(DATA).astype({"kind": "category"})
+    frame = pd.DataFrame(DATA).astype({"kind": "category", "at": "datetime64[us]"})
     assert plain(bl.Table.from_arrow(frame)) == DATA
     assert bl.Table.from_arrow(frame.sort_values("n")).column_names == list(DATA)
     assert bl.Table.from_arrow(frame.set_index("n"))["n"].tolist() == DATA["n"]

@@ -146,6 +146,8 @@ def plain_type(kind: Any, decode: bool = True) -> Any:
 
 def as_plain(column: Any) -> Any:
     """`column` in its `plain_type`. Arrow cannot decode a dictionary of views in one step."""
+    if column.type == plain_type(column.type):
+        return column
     return column.cast(plain_type(column.type, decode=False)).cast(plain_type(column.type))
 
 

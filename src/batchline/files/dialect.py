@@ -9,8 +9,9 @@ import numpy as np
 from batchline.files.base import excerpt
 from batchline.files.text import MAX_ROW_BYTES, Block, TextFile
 
-_QUOTED = rb'"[^"]*+(?:""[^"]*+)*+"'
-_OPEN_QUOTE = rb'"[^"]*+(?:""[^"]*+)*+\Z'
+# Before Python 3.11.5, a possessive repeat of a group matches wrongly unless the group is atomic.
+_QUOTED = rb'"[^"]*+(?>""[^"]*+)*+"'
+_OPEN_QUOTE = rb'"[^"]*+(?>""[^"]*+)*+\Z'
 _LINE_END = rb"(?:\r\n|\n|\r)"
 
 
@@ -40,8 +41,8 @@ class Dialect:
         field = rb'(?:%b|(?!")%b)' % (_QUOTED, plain) if quoted else plain
         gap = mark + (b" *+" if spaced else b"")
         self._field = re.compile(rb"(%b)(?:(%b)|%b)" % (field, gap, _LINE_END))
-        self._rows = re.compile(rb"(?:%b(?:%b%b)*+%b)*+" % (field, gap, field, _LINE_END))
-        self._unfinished = re.compile(rb"(?:%b%b)*+%b" % (field, gap, _OPEN_QUOTE))
+        self._rows = re.compile(rb"(?>%b(?>%b%b)*+%b)*+" % (field, gap, field, _LINE_END))
+        self._unfinished = re.compile(rb"(?>%b%b)*+%b" % (field, gap, _OPEN_QUOTE))
         self._spaces = re.compile(rb"(%b(?:%b|%b)) *+" % (field, mark, _LINE_END))
 
     def records(self, data: bytes) -> Iterator[Record]:

@@ -50,8 +50,15 @@ def _copies(table: Any) -> Iterator[Any]:
     """Parts wait to be written, and their maker may meanwhile refill the arrays under them."""
     if not len(table):
         yield table
-    for batch in table.to_batches(len(table) * SLICE_BYTES // (table.nbytes + 1) + 1):
+    for batch in table.to_batches(len(table) * SLICE_BYTES // (_size(table) + 1) + 1):
         yield pa.table([pa.concat_arrays([data]) for data in batch.columns], schema=batch.schema)
+
+
+def _size(table: Any) -> Any:
+    try:
+        return table.nbytes
+    except pa.ArrowTypeError:  # older pyarrow cannot measure a part of a view
+        return table.get_total_buffer_size()
 
 
 def _slices(table: Table) -> Iterator[Any]:
@@ -61,7 +68,7 @@ def _slices(table: Table) -> Iterator[Any]:
         piece = pa.Table.from_arrays(arrays, schema=pa.schema(fields))
         yield piece
         start += count
-        count = min(count * SLICE_BYTES // (piece.nbytes + 1) + 1, 4 * count, MAX_SLICE_ROWS)
+        count = min(count * SLICE_BYTES // (_size(piece) + 1) + 1, 4 * count, MAX_SLICE_ROWS)
 
 
 def _columns(table: Table, rows: Indices) -> tuple[list[Any], list[Any]]:

@@ -22,7 +22,7 @@ MAX_DEPTH = 32
 MAX_CELLS = 40_000_000
 """Of a block's keys times its lines. Objects that use data as keys would need a column for each."""
 
-_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
+_STRING = re.compile(rb'"[^"\\]*+(?>\\.[^"\\]*+)*+"?')
 _KEY = re.compile(rb'"([^"\n]*+)" *:')
 _SHAPES = {bool: "a boolean", int: "a number", float: "a number", str: "text", list: "a list"}
 _SCALARS = {"a boolean", "a number", "text"}

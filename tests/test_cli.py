@@ -136,3 +136,21 @@ def test_a_warning_names_the_flag_that_settles_it(run, tmp_path):
 def test_inspect_shows_times_that_python_cannot_hold(run, tmp_path):
     bl.write({"at": np.array(["12000-01-01"], "M8[s]")}, tmp_path / "a.arrow")
     assert "12000-01-01" in run("inspect", "a.arrow")[1]
+
+
+@pytest.mark.parametrize(
+    "text", ["see header=True and names=x", "it's names=", "a types={'x': str} " + "b " * 40]
+)
+def test_an_error_leaves_the_files_own_text_alone(run, tmp_path, text):
+    (tmp_path / "a.csv").write_text(f"a,b\n1,2\n{text},3,4\n")
+    error = run("inspect", "a.csv")[2]
+    assert text[:40] in error and "pass --delimiter, --skip-rows or --quoted." in error
+
+
+def test_convert_an_array_under_a_key(run, tmp_path):
+    rows = [{"x": [1, "a"]}, {"x": {"b": 2}}]
+    (tmp_path / "a.json").write_text(json.dumps({"data": rows}))
+    assert "with --field," in run("inspect", "a.json")[2]
+    assert "JSON" in run("inspect", "a.json", "--field", "data")[1]
+    assert run("convert", "a.json", "a.arrow", "--field", "data")[0] == 0
+    assert list(bl.read(tmp_path / "a.arrow")) == rows

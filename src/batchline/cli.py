@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from batchline.errors import whole_number
-from batchline.files.base import Options, excerpt, printable
+from batchline.files.base import QUOTED, Options, excerpt, printable
 from batchline.files.formats import FORMATS, find_files, format_by_name
 
 BAR_WIDTH = 30
@@ -47,8 +47,8 @@ def _inspect(given: argparse.Namespace) -> Iterator[str]:
 
     batch_size = whole_number("--batch-size", given.batch_size)
     scan, summary = _run(given, lambda tables: summarise(tables, batch_size))
-    detected = scan.reader.detected
-    files = [{"path": path, "format": scan.formats[path], **detected[path]} for path in scan.paths]
+    names, detected = [file.name for file in scan.files], scan.reader.detected
+    files = [{"path": path, "format": scan.formats[path], **detected[path]} for path in names]
     if given.json:
         yield from json.dumps(_jsonable({"files": files, **summary}), indent=2).splitlines()
         return
@@ -74,7 +74,7 @@ def _convert(given: argparse.Namespace) -> Iterator[str]:
     # The shell turns a lone *.arrow into inputs and an output, and a second run reads the first's.
     joins_arrow = any(
         format_by_name(path) == "arrow" and os.path.realpath(path) != os.path.realpath(output)
-        for path in inputs
+        for path, _ in inputs
     )
     if joins_arrow and os.path.exists(output) and not given.overwrite:
         raise ValueError(
@@ -94,8 +94,9 @@ def _run(given: argparse.Namespace, consume: Callable[[Iterator[Any]], Any]) -> 
     options = {field.name: getattr(given, field.name) for field in dataclasses.fields(Options)}
     options["types"] = {name: _type(text) for name, text in given.types} or None
     options["fill"] = {name: _value(text) for name, text in given.fill}
-    scan = Scan(given.files, Options(**options))
-    with tqdm(total=scan.total_bytes, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+    scan = Scan.of_paths(given.files, Options(**options))
+    total = sum(file.size for file in scan.files)
+    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
         return scan, scan.run(consume, lambda done: bar.update(done - bar.n))
 
 
@@ -138,21 +139,21 @@ def _jsonable(value: Any) -> Any:
 
 def _complain(level: str, message: object) -> None:
     """Print a message of `read`'s, with its options spelled as on the command line."""
-    text = re.sub(r"types=\{('[^']*'): (\w+)\}", r"--type \1=\2", str(message))
-    text = re.sub(
-        r"\b(quoted|header|empty_rows)=(?:True|(False))",
-        lambda match: f"--{'no-' * bool(match[2])}{match[1].replace('_', '-')}",
-        text,
-    )
     names = "|".join(field.name for field in dataclasses.fields(Options))
-    text = re.sub(
-        rf"(?<![^ ])({names})=(?=([\w'])?)",
-        lambda match: (
-            f"--{match[1].replace('_', '-').replace('types', 'type')}{' ' * bool(match[2])}"
-        ),
-        text,
-    )
+    typed = rf"types=\{{(?P<column>{QUOTED}): (?P<type>\w+)\}}"
+    option = rf"(?<![^ ])(?P<name>{names})=(?P<value>True|False|r(?=')|(?=[\d'])|(?![^ .,]))"
+    text = re.sub(f"{QUOTED}|{typed}|{option}", _as_flag, str(message))
     print(f"batchline: {level}: {printable(text)}", file=sys.stderr)
+
+
+def _as_flag(match: re.Match[str]) -> str:
+    if match["column"]:
+        return f"--type {match['column']}={match['type']}"
+    if not match["name"]:
+        return match[0]  # a file's own text
+    flag = match["name"].replace("_", "-").replace("types", "type")
+    space = " " * bool(re.match(r"[\d']", match.string[match.end() :]))
+    return f"--{'no-' * (match['value'] == 'False')}{flag}{space}"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -166,14 +167,14 @@ def _parser() -> argparse.ArgumentParser:
 
     about = "show what was detected, the columns, missing values, lengths and padding"
     inspect = commands.add_parser("inspect", help=about, description=about)
-    inspect.add_argument("files", nargs="+", metavar="FILE", help="paths or glob patterns")
+    inspect.add_argument("files", nargs="+", metavar="FILE", help="paths, folders or glob patterns")
     inspect.add_argument("--json", action="store_true", help="print JSON")
     inspect.add_argument("--batch-size", type=int, default=32, help="for the padding (default: 32)")
     inspect.set_defaults(command=_inspect)
 
     about = "write files of any size as one Arrow file, which batchline.read maps into memory"
     convert = commands.add_parser("convert", help=about, description=about)
-    convert.add_argument("files", nargs="+", metavar="IN", help="paths or glob patterns")
+    convert.add_argument("files", nargs="+", metavar="IN", help="paths, folders or glob patterns")
     convert.add_argument("output", metavar="OUT.arrow")
     convert.add_argument(
         "--overwrite", action="store_true", help="replace OUT even if the inputs are Arrow files"
@@ -198,8 +199,9 @@ def _add_reading_options(add: Callable[..., object]) -> None:
     add("--fill", type=_pair, metavar="COLUMN=VALUE", help="replaces missing values", **repeated)
     add("--names", type=names, metavar="A,B", help="for a file that has no header")
     add("--format", choices=FORMATS)
+    add("--field", metavar="KEY", help="the key of a JSON document that holds the records")
     add("--encoding", help="such as cp1251")
-    add("--delimiter", type=lambda text: text.replace("\\t", "\t"), help="one character, or \\t")
+    add("--delimiter", type=lambda text: text.replace("\\t", "\t"), help="such as ::, \\t or \\s+")
     add("--decimal", metavar="MARK", help="a point or a comma")
     add("--quoted", action=argparse.BooleanOptionalAction, help="whether quotes enclose fields")
     add("--header", action="store_const", const=True, help="the first row holds the names")

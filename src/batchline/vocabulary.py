@@ -2,7 +2,6 @@
 
 import json
 import os
-import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, repeat
@@ -11,6 +10,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from batchline.atomic import replacing
 from batchline.errors import whole_number
 from batchline.kernels import Indices
 from batchline.sources.ragged import Ragged
@@ -175,12 +175,8 @@ class Vocabulary:
         """Write a JSON file that this and every later release can `load`."""
         saved = {"format": _FORMAT, "version": _VERSION, "unknown": self._unknown}
         text = json.dumps({**saved, "tokens": self._tokens}, ensure_ascii=False, indent=1)
-        draft = Path(f"{os.fspath(path)}.{uuid.uuid4().hex}")  # ranks may all save at once
-        try:
-            draft.write_bytes(f"{text}\n".encode("utf-8", "backslashreplace"))
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(path) as file:  # ranks may all save at once
+            file.write(f"{text}\n".encode("utf-8", "backslashreplace"))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

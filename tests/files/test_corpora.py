@@ -25,7 +25,7 @@ def test_the_penn_treebank_has_the_tutorials_ids(shared):
         np.testing.assert_array_equal(part, np.array([ids[word] for word in expected]), strict=True)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("last_line_ends", [True, False])
 def test_eos_ends_every_line_and_fuses_with_no_word(tmp_path, encoding, newline, last_line_ends):
@@ -42,10 +42,11 @@ def test_unknown_words_are_kept_as_unk(tmp_path, train):
     assert vocabulary.decode(valid) == ["a", "<unk>", "b", "<eos>"]
 
 
-@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16-le", 1)])
-def test_another_encoding_is_refused_with_its_line(tmp_path, encoding, line):
-    with pytest.raises(ValueError, match=f"ptb.train.txt, line {line}: .*not UTF-8"):
-        read_ptb(write_corpus(tmp_path, "a\ncafé\n", encoding=encoding))
+def test_a_guess_at_the_encoding_is_named(tmp_path, recwarn):
+    write_corpus(tmp_path, "a\ncafé\n", encoding="cp1252")
+    assert "café" in read_ptb(tmp_path, encoding="cp1252")[3] and not recwarn
+    with pytest.warns(UserWarning, match="ptb.train.txt, line 2: .*encoding='cp1252'"):
+        assert "café" in read_ptb(tmp_path)[3]
 
 
 def test_an_empty_training_file_is_refused(tmp_path):

@@ -1,11 +1,15 @@
+import bz2
 import csv
 import gzip
 import io
 import json
 import re
+import warnings
 from datetime import date, datetime
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -36,7 +40,8 @@ FORMS = {
     "clean": CLEAN,
     "bom": CLEAN.encode("utf-8-sig"),
     **{name: CLEAN.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
-    "cp1252": CLEAN.encode("cp1252"),
+    "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "bzip2": bz2.compress(CLEAN.encode()),
     "gzip": gzip.compress(CLEAN.encode("utf-16")),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
@@ -49,6 +54,8 @@ FORMS = {
     "tabs": saved(ROWS, delimiter="\t"),
     "tabs and decimal commas": saved(ROWS, delimiter="\t").replace(".", ","),
     "bars": saved(ROWS, delimiter="|"),
+    "double colons": saved(ROWS, delimiter="|").replace("|", "::"),
+    "aligned": re.sub(r",(?! )", "   ", CLEAN).replace("\n", " \n  "),
     "all quoted": saved(ROWS, quoting=csv.QUOTE_ALL),
     "spaced": re.sub(r",(?! )", ", ", CLEAN),
     "spaced, but not before quotes": re.sub(r',(?![ "])', ", ", saved(r[::-1] for r in ROWS)),
@@ -58,6 +65,7 @@ FORMS = {
     "padded title": "Rain,,\n,,\n" + CLEAN,
     "details": "Exported,today\nBy,script\nUnit,mm\n\n" + CLEAN,
     "comments": "# made by a script, today, here\n" + CLEAN,
+    "padded comment": "# rain,,\n" + CLEAN,
     "sep line": "sep=;\n" + SEMICOLONS,
     "empty rows": "\n" + CLEAN.replace("3\n", "3\n\n,,\n   \n") + ",,\n\n",
     "trailing delimiters": CLEAN.replace("\n", ",\n"),
@@ -75,7 +83,14 @@ def test_every_way_of_saving_gives_the_same_table(read, form, blocks):
     assert read(FORMS[form], "DATA.CSV") == EXPECTED
 
 
+def test_a_spreadsheet_on_windows(read, blocks):
+    with pytest.warns(UserWarning, match="line 2: .*'Köln.*encoding='cp1252'"):
+        assert read(SEMICOLONS.replace(".", ",").encode("cp1252")) == EXPECTED
+    assert read(SEMICOLONS.encode("cp1252"), encoding="cp1252") == EXPECTED
+
+
 def test_files_that_common_readers_get_wrong(shared):
+    warnings.filterwarnings("ignore", ".*this is not UTF-8")
     for name, case in json.loads(shared("inputs/expected.json").read_text()).items():
         if "columns" in case:
             assert plain(bl.read(shared(f"inputs/{name}"))) == case["columns"], case["why"]
@@ -115,7 +130,7 @@ def test_what_the_csv_module_writes_reads_back(tmp_path_factory, rows, delimiter
     text = saved([("text", "n"), *rows], delimiter=delimiter, quoting=quoting)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("batchline.files.text.BLOCK_BYTES", size)
-        patch.setattr("batchline.files.delimited.SAMPLE_BYTES", size)
+        patch.setattr("batchline.files.layout.SAMPLE_BYTES", size)
         assert list(zip(*read(text, quoted=True).values(), strict=True)) == rows
 
 
@@ -341,7 +356,7 @@ def test_lists_of_labels_stay_text_beside_decimal_points(read):
 
 @pytest.mark.parametrize("text", ["x\n1\n\n3\n", "x,y\n1,1\n,\n3,3\n"], ids=["Polars", "pandas"])
 def test_an_empty_row_may_be_missing_values(read, monkeypatch, blocks, text):
-    monkeypatch.setattr("batchline.files.delimited.SAMPLE_BYTES", 1)
+    monkeypatch.setattr("batchline.files.layout.SAMPLE_BYTES", 1)
     with pytest.warns(UserWarning, match="line 4: an empty row .*empty_rows=True"):
         assert read(text)["x"] == [1, 3]
     assert read(text, empty_rows=False)["x"] == [1, 3]
@@ -376,3 +391,72 @@ def test_early_rows_settle_a_late_thousands_mark(read, monkeypatch):
     monkeypatch.setattr("batchline.files.text.BLOCK_BYTES", 1 << 14)
     column = read("x;n\n0.5;1\n" + "1;1\n" * FILLER + "1,200;1\n")["x"]
     assert (column[0], column[-1]) == (0.5, 1200)
+
+
+def test_spaces_after_delimiters_go_with_names_too(read, tmp_path):
+    found = read("31, red, yes\n45, dark blue, no\n", "adult.data", names=["n", "hue", "label"])
+    frame = pd.read_csv(tmp_path / "adult.data", names=[*found], skipinitialspace=True)
+    assert found == frame.to_dict("list")
+
+
+@pytest.mark.parametrize("text", ["# of items,y\nfew,a\n2,b\n3,c\n", "# id,y\na,b\nc,2\nd,3\n"])
+def test_a_header_that_starts_like_a_comment_is_not_dropped(read, text):
+    with pytest.raises(ValueError, match="line 1 or line 2"):
+        read(text)
+    assert len(read(text, skip_rows=0, types=str)["y"]) == 3
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_double_colons(read, blocks, end):
+    rows = [[1, "Up: Two, The", "A|B"], [2, '"Big Nights" Cats', "B|C"], [3, 'a 5" disk', "A"]]
+    text = "".join("::".join(map(str, row)) + end for row in rows)
+    for options in ({"delimiter": "::"}, {"format": "csv"}):
+        found = read(text, "movies.dat", names=["id", "title", "tags"], **options)
+        assert [*map(list, zip(*found.values(), strict=True))] == rows
+    with pytest.raises(ValueError, match=r"line 1.*looks like data"):
+        read(text)
+    with pytest.raises(ValueError, match=r"line 4: .*has 2 fields.*'::'"):
+        read(text + "4::cut", names=["id", "title", "tags"], delimiter="::")
+    assert read("a::b\nc::d\n", names=["x"]) == {"x": ["a::b", "c::d"]}
+
+
+@settings(max_examples=25)
+@given(data=st.data())
+def test_aligned_columns_against_pandas(tmp_path_factory, data):
+    number = st.integers(-9999, 9999).map(lambda n: n / 4)
+    rows = data.draw(st.lists(st.tuples(number, number, st.integers(0, 99)), min_size=1))
+    end = data.draw(st.sampled_from(["\n", "\r\n", "  \n"]))
+    path = tmp_path_factory.mktemp("aligned") / "housing.data"
+    path.write_bytes("".join(f"{a:9.2f} {b:<9.2f} {c:3}{end}" for a, b, c in rows).encode())
+    expected = pd.read_csv(path, sep=r"\s+", names=[*"abc"]).to_dict("list")
+    assert plain(bl.read(path, names=[*"abc"])) == expected
+
+
+def test_runs_of_spaces_and_tabs_on_request(read):
+    text = '18.0   8\t"ford  torino"\n9.5 4\t\tsaab\n'
+    expected = {"a": [18, 9.5], "b": [8, 4], "c": ["ford  torino", "saab"]}
+    assert read(text, names=[*"abc"], delimiter=r"\s+") == expected
+    with pytest.raises(ValueError, match=re.escape(r"delimiter=r'\s+'")):
+        read("a   b\n", names=[*"ab"], delimiter=" ")
+    assert read("home town\n12 Main\n7 Elm\n", header=True) == {"home town": ["12 Main", "7 Elm"]}
+
+
+@pytest.mark.parametrize("mark", ["\t", " "])
+@pytest.mark.parametrize("gap", ["", "\r"])
+@pytest.mark.parametrize("first", [['"', "so"], ["the", '"', '""', "kettle"]])
+def test_a_quote_that_is_a_word(read, blocks, mark, gap, first):
+    sentences = [first, ["boils", '"', "now"]]
+    text = f"{gap}\n".join("".join(f"{word}{mark}O{gap}\n" for word in s) for s in sentences)
+    found = read(text, names=["word", "tag"], delimiter=mark)
+    assert found["word"] == first + sentences[1]
+
+
+@pytest.mark.parametrize("above", ["Title\n\n", "x,y\n" + "1,2\n" * FILLER], ids=len)
+def test_too_many_columns_further_down(read, above):
+    with pytest.raises(ValueError, match=f"line {above.count(chr(10)) + 1}: over the limit"):
+        read(above + "a," * 200_000 + "a\n")
+
+
+def test_skipped_rows_may_span_blocks(read, blocks):
+    with pytest.raises(ValueError, match=r"line 53: .*has 1 field"):
+        read("note\n" * 50 + "x,y\n1,2\n3\n", skip_rows=50)

@@ -1,12 +1,17 @@
 import os
+import re
 from datetime import date, datetime
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
 
 import batchline as bl
+from batchline.files.base import Options
+from batchline.files.opening import File
+from batchline.files.scanning import Scan
 from tests.files.helpers import plain, reader
 from tests.helpers import run_python
 
@@ -74,6 +79,7 @@ def test_shards_with_other_columns_are_refused(tmp_path, suffix):
         ("[[1. 2.]\n [3. 4.]]", ("float32", (2, 2)), [[1, 2], [3, 4]]),
         ("0.5 1", ("float32", 2), [0.5, 1]),
         ("5", pa.int16(), 5),
+        ('[1, {""a"": null}]', object, [1, {"a": None}]),
     ],
 )
 def test_types(read, cell, wanted, value):
@@ -95,10 +101,16 @@ def test_types(read, cell, wanted, value):
         ("1 2", "1 1e300", list[np.float32]),
         ("1 2", "1 ... 9", list[int]),
         ("['a']", "a b", list[str]),
+        ("[1 2]", "[1 2", list[int]),
+        ("[1 2]", "1]", list[int]),
+        ("[1 2]", "[[1]]", list[int]),
+        ("[1 2]", "[1 2)", list[int]),
+        ("[[1]]", "[[1] [2", list[list[int]]),
+        ("[1]", "[1", object),
     ],
 )
 def test_a_value_that_its_type_would_change_gives_its_line(read, good, bad, wanted):
-    with pytest.raises(ValueError, match=f"data.csv, line 6: '{bad}' in column 'x'"):
+    with pytest.raises(ValueError, match=re.escape(f"data.csv, line 6: '{bad}' in column 'x'")):
         read(f'x,y\n{good},"two\nlines"\n\n,\n{bad},a\n{good},a\n', types={"x": wanted})
 
 
@@ -138,7 +150,9 @@ def test_the_options_apply_to_stored_formats_too(tmp_path):
         ({"names": ["a"]}, "has 2 fields, but names= has 1"),
         ({"fill": {"x": "a"}}, "fill= gives 'a'"),
         ({"ragged": {"x": {}}}, "not a column of lists"),
-        ({"delimiter": "::"}, "one ASCII character"),
+        ({"delimiter": ""}, "what stands between fields"),
+        ({"delimiter": r"\t+"}, "what stands between fields"),
+        ({"field": "x"}, "field= does not apply"),
         ({"header": False}, "needs names="),
         ({"format": "xml"}, "format= is one of"),
         ({"format": "jsonl", "delimiter": ","}, "delimiter= does not apply"),
@@ -206,3 +220,51 @@ def test_a_column_that_only_folders_hold_is_pointed_out(tmp_path):
     pq.write_to_dataset(pa.table({"n": [1, 2], "label": ["a", "b"]}), tmp_path, ["label"])
     with pytest.warns(UserWarning, match=r"\['label'\] is only in the names of folders"):
         assert plain(bl.read(tmp_path / "*/*.parquet")) == {"n": [1, 2]}
+
+
+def test_a_spark_folder_against_pyarrow(tmp_path):
+    data = {"n": range(5), "year": [9, 10, 10, 9, 9], "kind": ["a/b c", "x", None, "x", "a/b c"]}
+    pq.write_to_dataset(pa.table(data), tmp_path, ["year", "kind"])
+    for name in ("_SUCCESS", "._SUCCESS.crc", "year=9/.part-0.crc"):
+        (tmp_path / name).touch()
+    expected = ds.dataset(tmp_path, partitioning="hive").to_table().sort_by("n").to_pydict()
+    for path in (tmp_path, tmp_path / "*"):
+        table = bl.read(path)
+        assert plain(table.select(np.argsort(table["n"]))) == expected
+    chosen = bl.read(tmp_path, columns=["year", "n"], types={"year": str})
+    assert (
+        chosen.column_names == ["year", "n"] and chosen["year"].tolist() == ["9"] * 3 + ["10"] * 2
+    )
+    with pytest.raises(ValueError, match="must name a column of the files"):
+        bl.read(tmp_path, columns=["year"])
+
+
+def test_a_spark_folder_of_text_with_an_empty_part(tmp_path):
+    for name, text in {"_SUCCESS": "", "part-0.json": "", "part-1.json": '{"n": 1}'}.items():
+        (tmp_path / name).write_text(text)
+    assert plain(bl.read(tmp_path)) == {"n": [1]}
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["train.parquet", "test.parquet"], r"\*\.parquet"),
+        (["a.parquet", "more/b.parquet"], "may not be one table"),
+        (["a.csv", "b.csv"], r"\*\.csv"),
+        (["a.parquet", "_delta_log/0.json"], "Delta"),
+    ],
+)
+def test_a_folder_that_may_not_be_one_table(tmp_path, names, message):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        pq.write_table(pa.table({"n": [1]}), tmp_path / name)
+    with pytest.raises((IsADirectoryError, ValueError), match=message):
+        bl.read(tmp_path)
+
+
+def test_bytes_from_elsewhere_decode_as_a_file_does():
+    stored = pa.BufferOutputStream()
+    pq.write_table(pa.table({"n": [1]}), stored)
+    packed = pa.compress(b'{"n": 1}', "zstd", asbytes=True)
+    for file in (File("b/a.jsonl.zst", packed), File("b/a", stored.getvalue().to_pybytes())):
+        assert pa.concat_tables(Scan([file], Options()).run(list)).to_pydict() == {"n": [1]}

@@ -11,9 +11,12 @@ import pytest
 import torch
 
 import batchline as bl
+from batchline.files.base import Options
+from batchline.files.scanning import Scan
+from batchline.sources.arrow_types import plain_parts
 from batchline.torch import DataLoader
 from tests.files.helpers import plain
-from tests.helpers import assert_same, check_resume
+from tests.helpers import assert_same, check_resume, run_python
 
 
 def sample(start, stop):
@@ -127,6 +130,7 @@ class MakesFolder:
 
 
 @pytest.mark.parametrize("form", ["file", "parquet"])
+@pytest.mark.filterwarnings("ignore:.*PyExtensionType")
 def test_reading_never_unpickles(tmp_path, form):
     payload = pickle.dumps(MakesFolder(str(tmp_path / "unpickled")), 0)
     extension = {
@@ -157,9 +161,16 @@ def test_version_1_of_the_stored_format_stays_readable():
     np.testing.assert_array_equal(table.take([0, 2])["tokens"].values, expected, strict=True)
 
 
+def test_version_2_of_the_stored_format_stays_readable():
+    assert plain(bl.read(Path(__file__).with_name("version_2.arrow"))) == {
+        "n": [1, 2, 3],
+        "value": [[{"a": 1}, {"b": 2.5}], "naïve", None],
+    }
+
+
 def test_a_later_version_is_refused(tmp_path):
-    save(sample(0, 1).replace_schema_metadata({"batchline.version": "2"}), tmp_path / "a.arrow")
-    with pytest.raises(ValueError, match=r"version 2 .* Upgrade"):
+    save(sample(0, 1).replace_schema_metadata({"batchline.version": "3"}), tmp_path / "a.arrow")
+    with pytest.raises(ValueError, match=r"version 3 .* Upgrade"):
         bl.read(tmp_path / "a.arrow")
 
 
@@ -184,3 +195,53 @@ def test_sparks_far_dates(tmp_path):
     table = pa.table({"at": [datetime(9999, 12, 31)]})
     pq.write_table(table, tmp_path / "a", use_deprecated_int96_timestamps=True, store_schema=False)
     assert plain(bl.read(tmp_path / "a")) == table.to_pydict()
+
+
+def test_shards_in_two_time_zones(tmp_path):
+    for number, zone in enumerate(["Asia/Tokyo", "Europe/Paris"]):
+        save(pa.table({"at": pa.array([number], pa.timestamp("s", zone))}), tmp_path / f"{number}")
+    assert_same(bl.read(tmp_path / "*").take([0, 1]), {"at": np.array([0, 1], "M8[s]")})
+
+
+def test_a_stream_in_the_legacy_format(tmp_path):
+    table, options = sample(0, 5), pa.ipc.IpcWriteOptions(use_legacy_format=True)
+    with pa.ipc.new_stream(tmp_path / "a.arrow", table.schema, options=options) as writer:
+        writer.write_table(table)
+    assert plain(bl.read(tmp_path / "a.arrow")) == table.to_pydict()
+
+
+@pytest.mark.parametrize("claimed", [0, 2, 9])
+def test_row_groups_are_trusted_over_the_footer(tmp_path, claimed):
+    pq.write_table(pa.table({"n": range(6)}), path := tmp_path / "a.parquet")
+    whole, total = path.read_bytes(), b"\x16%c\x19\x1c"  # twice the rows, then one row group
+    assert whole.count(total % 12) == 1
+    path.write_bytes(whole.replace(total % 12, total % (2 * claimed)))
+    assert plain(bl.read(path)) == pq.read_table(path).to_pydict() == {"n": [*range(6)]}
+
+
+def test_more_shards_than_file_descriptors(tmp_path):
+    for number in range(200):
+        save(pa.table({"n": [number]}), tmp_path / f"{number}.arrow")
+    code = f"""
+        import pickle, resource, batchline as bl
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        table = pickle.loads(pickle.dumps(bl.read({str(tmp_path / "*")!r})))
+        assert table["n"].tolist() == list(range(200))
+    """
+    run_python(code=code)
+
+
+@pytest.mark.parametrize("name", ["text", "categories", "lists of text", "numbers"])
+def test_tightly_packed_parquet_is_unpacked_in_small_parts(tmp_path, name):
+    column = pa.DictionaryArray.from_arrays(np.arange(2000) // 1000, ["a", "b" * 100_000])
+    if name == "lists of text":
+        column = pa.ListArray.from_arrays(np.arange(2001), column)
+    if name == "numbers":
+        column = pa.ListArray.from_arrays(np.arange(2001) * 5000, np.zeros(10**7, np.int64))
+    options = {"store_schema": name == "categories"}
+    pq.write_table(pa.table({"x": column}), tmp_path / "a.parquet", **options)
+
+    tables = Scan.of_paths(tmp_path / "a.parquet", Options()).run(list)
+    sizes = [part.nbytes for table in tables for part in plain_parts(table)]
+    assert sum(map(len, tables)) == 2000 and sum(sizes) > 80e6
+    assert max(*sizes, *(table.nbytes for table in tables)) < 40e6

@@ -1,6 +1,9 @@
 import bz2
 import gzip
+import lzma
+from functools import partial
 
+import pyarrow as pa
 import pytest
 
 from tests.files.helpers import reader
@@ -27,20 +30,23 @@ def test_a_row_for_each_line(read, blocks, end, encoding):
         ("it’s", "cp1252"),  # noqa: RUF001
         ("这部电影非常好看，我很喜欢", "gbk"),  # noqa: RUF001
         ("北京 and 上海", "gbk"),
+        ("ÖL", "cp1252"),
+        ("déjà vu, José, £5", "cp1252"),
+        ("Привет, как твои дела", "cp1251"),
+        ("これは日本語の文章です", "cp932"),
+        ("これは日本語の文章です", "euc-jp"),
+        ("이 영화는 정말 재미있어요", "cp949"),
     ],
 )
 def test_legacy_encodings_are_recognised_however_late(read, monkeypatch, text, encoding):
     monkeypatch.setattr("batchline.files.text.BLOCK_BYTES", 64)
-    assert read(("plain\n" * 100 + text).encode(encoding))["text"][-1] == text
+    with pytest.warns(UserWarning, match="data.txt, line 101: .*encoding="):
+        assert read(("plain\n" * 100 + text).encode(encoding))["text"][-1] == text
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("Привет, как твои дела", "cp1251"),
-        ("これは日本語の文章です", "cp932"),
-        ("これは日本語の文章です", "euc-jp"),
-        ("이 영화는 정말 재미있어요", "cp949"),
         ("這部電影非常好看", "big5"),
         ("Zażółć gęślą jaźń", "cp1250"),
         ("çok güzel değil", "cp1254"),
@@ -48,11 +54,35 @@ def test_legacy_encodings_are_recognised_however_late(read, monkeypatch, text, e
         ("café naïve Müller", "mac-roman"),
     ],
 )
-def test_other_encodings_are_not_guessed_at(read, text, encoding):
+def test_a_wrong_guess_is_never_silent(read, recwarn, text, encoding):
     content = f"plain\n{text}\n".encode(encoding)
-    with pytest.raises(ValueError, match=r"data.txt, line 2: .*encoding="):
+    assert read(content, encoding=encoding)["text"] == ["plain", text] and not recwarn
+    with pytest.warns(UserWarning, match=r"data.txt, line 2: .*encoding="):
         read(content)
-    assert read(content, encoding=encoding)["text"] == ["plain", text]
+
+
+def test_utf8_below_a_legacy_encoding_is_refused(read, monkeypatch):
+    monkeypatch.setattr("batchline.files.text.BLOCK_BYTES", 1)
+    with pytest.raises(ValueError, match="line 2: this is not valid cp1252"):
+        read("café\n".encode("cp1252") + "café\n".encode())
+
+
+def test_a_zero_byte_does_not_make_utf16(read):
+    assert read("one\0two and more\ncafé\n")["text"] == ["one\0two and more", "café"]
+
+
+@pytest.mark.parametrize(("codec", "suffix"), [("gzip", "gz"), ("bz2", "bz2"), ("zstd", "zst")])
+def test_compressed_text_in_several_members(read, blocks, codec, suffix):
+    pack = {"gzip": gzip.compress, "bz2": bz2.compress}.get(codec)
+    packed = (pack or partial(pa.compress, codec=codec, asbytes=True))("één\ntwo\n".encode())
+    assert read(packed * 2, f"a.txt.{suffix}")["text"] == ["één", "two"] * 2
+    with pytest.raises(ValueError, match=f"line .*{codec} data is cut short"):
+        read(packed[:-3])
+
+
+def test_endless_blank_lines_are_refused(read):
+    with pytest.raises(ValueError, match="line 2: this run of blank lines is over the limit"):
+        read(gzip.compress(b"one\n" + b"\n" * (9 << 20) + b"two\n", 1))
 
 
 def test_damaged_utf8_is_not_taken_for_another_encoding(read, blocks):
@@ -72,8 +102,8 @@ def test_files_cut_short(read):
 def test_files_that_only_pass_for_text(read):
     with pytest.raises(ValueError, match="workbook"):
         read(b"PK\x03\x04\x14\x00", "book.csv")
-    with pytest.raises(ValueError, match="bzip2"):
-        read(bz2.compress(b"one\n"))
+    with pytest.raises(ValueError, match="xz"):
+        read(lzma.compress(b"one\n"))
     with pytest.raises(ValueError, match="web page"):
         read("<!DOCTYPE html>\n<html>\n</html>\n", "a.csv")
     with pytest.raises(ValueError, match="git lfs pull"):

@@ -194,3 +194,22 @@ def test_times_in_units_that_arrow_lacks(path, dtype):
 def test_polars_lists_of_categories(path):
     bl.write(pl.DataFrame({"x": pl.Series([["a"], ["b"]], dtype=pl.List(pl.Categorical))}), path)
     assert plain(bl.read(path)) == {"x": [["a"], ["b"]]}
+
+
+def test_a_list_of_tensors(path):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(12).reshape(3, 2, 2))
+    data = pa.table({"x": pa.ListArray.from_arrays([0, 1, 3], tensors)})
+    bl.write(data, path)
+    rows = np.arange(12).reshape(3, 2, 2).tolist()
+    assert plain(bl.read(path)) == {"x": [rows[:1], rows[1:]]}
+
+
+def test_only_json_needs_version_2_and_other_readers_get_its_text(path, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"n": 1, "x": [1, "é"]}\n{"n": 2}\n', "utf-8")
+    table = bl.read(tmp_path / "a.jsonl")
+    for part, version in ((table.drop("x"), b"1"), (table, b"2")):
+        bl.write(part, path)
+        assert pa.ipc.open_file(path).schema.metadata[b"batchline.version"] == version
+        assert plain(bl.read(path)) == plain(part)
+    assert pa.ipc.open_file(path).schema.field("x").type.extension_name == "arrow.json"
+    assert pd.read_feather(path)["x"][0] == pl.read_ipc(path)["x"][0] == '[1, "é"]'

@@ -157,3 +157,97 @@ def test_what_would_be_misread_is_refused():
     permuted = pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((2, 3, 4)).transpose(0, 2, 1))
     with pytest.raises(TypeError, match="permuted"):
         bl.Table.from_arrow(pa.table({"x": permuted}))
+
+
+def encodings(array):
+    """The same values in each layout that Arrow has for them."""
+    yield array
+    codes = pa.array(np.arange(len(array))[::-1], pa.int8())
+    yield pa.DictionaryArray.from_arrays(codes, array.take(codes))
+    yield pa.RunEndEncodedArray.from_arrays(pa.array(range(1, len(array) + 1)), array)
+    if pa.types.is_list(array.type):
+        yield pa.array(array.to_pylist(), pa.list_view(array.type.value_type))
+        for items in encodings(array.values):
+            yield pa.ListArray.from_arrays(array.offsets, items)
+    if array.type == pa.bool_():
+        yield pa.ExtensionArray.from_storage(pa.bool8(), array.cast(pa.int8()))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [None, 1, 2],
+        [None, True, False],
+        ["a", None, "é"],
+        [[None], [1, 2], [3]],
+        [[], [True], [False]],
+        [[[1]], [[1, 2], [3, 4]], [[5, 6]]],
+        [["a"], [], ["b", "a"]],
+    ],
+    ids=str,
+)
+def test_neither_the_encoding_nor_rows_outside_a_slice_matter(values, tmp_path):
+    expected = bl.Table.from_arrow(pa.table({"x": values[1:]})).take([1, 0])
+    for array in encodings(pa.array(values)):
+        data = pa.table({"x": array[1:]})
+        assert_same(bl.Table.from_arrow(data).take([1, 0]), expected, str(array.type))
+        for source in (data, bl.Table.from_arrow(data)):
+            bl.write(source, tmp_path / "a.arrow")
+            assert_same(bl.read(tmp_path / "a.arrow").take([1, 0]), expected, str(array.type))
+
+
+@pytest.mark.parametrize("cut", [0, 1, 2])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_missing_tensor_keeps_the_shape(cut, nested):
+    expected = np.arange(12.0).reshape(3, 2, 2)
+    expected[1] = np.nan
+    kind = pa.fixed_shape_tensor(pa.int32(), [2, 2])
+    rows = pa.array([[0, 1, 2, 3], None, [8, 9, 10, 11]], kind.storage_type)
+    rows = pa.ExtensionArray.from_storage(kind, rows)
+    if nested:
+        square = pa.list_(pa.list_(pa.int32(), 2), 2)
+        rows = pa.array([[[0, 1], [2, 3]], None, [[8, 9], [10, 11]]], square)
+    table = bl.Table.from_arrow(pa.table({"x": pa.chunked_array([rows[:cut], rows[cut:]])}))
+    assert_same(table.take([0, 1, 2])["x"], expected)
+
+
+def test_a_missing_array_of_a_hugging_face_dataset():
+    import datasets
+
+    features = datasets.Features({"x": datasets.Array2D((1, 2), "float32")})
+    dataset = datasets.Dataset.from_dict({"x": [None, [[1, 2]]]}, features)
+    expected = np.array([[[np.nan, np.nan]], [[1, 2]]], np.float32)
+    assert_same(bl.Table.from_arrow(dataset).take([0, 1])["x"], expected)
+
+
+def test_a_dictionary_of_text_is_not_decoded():
+    codes = np.arange(300_000, dtype=np.int32) % 2
+    chunks = [pa.DictionaryArray.from_arrays(codes, [word * 10_000, "z"]) for word in "ab"]
+    table = bl.Table.from_arrow(pa.table({"x": pa.chunked_array(chunks)}))
+    assert table.take([300_000, 1, 0])["x"] == ["b" * 10_000, "z", "a" * 10_000]
+    assert len(pickle.dumps(table)) < 3 * codes.nbytes
+    wrong = pa.DictionaryArray.from_arrays([1], ["a"], safe=False)
+    with pytest.raises(ValueError, match="outside its dictionary"):
+        bl.Table.from_arrow(pa.table({"x": pa.chunked_array([wrong, wrong])})).take([0])
+
+
+def test_hugging_faces_json_arrives_decoded(tmp_path):
+    import datasets
+
+    if not hasattr(datasets, "Json"):
+        pytest.skip("this version of datasets has no Json feature")
+    rows = [{"any": {"a": 1}, "turns": [{"text": [1, "b"]}, {"text": "ok"}]}]
+    kinds = {"any": datasets.Json(), "turns": datasets.List({"text": datasets.Json()})}
+    dataset = datasets.Dataset.from_list(rows, datasets.Features(kinds))
+    dataset.save_to_disk(tmp_path / "saved")
+    dataset.to_parquet(tmp_path / "a.parquet")
+    bl.write(dataset, tmp_path / "a.arrow")
+    assert list(bl.Table.from_arrow(dataset)) == list(dataset) == rows
+    for name in ("saved", "a.parquet", "a.arrow"):
+        assert list(bl.read(tmp_path / name)) == rows
+
+
+def test_many_columns_that_lack_lists_give_one_warning():
+    with pytest.warns(UserWarning, match="'0' lacks a list in 1 .* 29 more columns") as caught:
+        bl.Table.from_arrow(pa.table({str(number): [[1], None] for number in range(30)}))
+    assert len(caught) == 1

@@ -1,11 +1,21 @@
 """The contract of a format's reader."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from batchline.kernels import Array
+from batchline.errors import whole_number
+
+if TYPE_CHECKING:  # it imports pyarrow, which the command line's --help does without
+    from batchline.files.opening import File
+
+MAX_COLUMNS = 100_000
+ALIGNED = r"\s+"
+"""The delimiter of columns that are lined up with spaces."""
+QUOTED = r"""(?<![\w'"])b?(?:'(?>[^'\\]|\\.)*+'|"(?>[^"\\]|\\.)*+")"""
+"""Matches the text of a file within a message, as `excerpt` puts it there."""
 
 
 @dataclass(frozen=True)
@@ -15,9 +25,10 @@ class Options:
     columns: Sequence[str] | None = None
     types: Any = None
     missing: Any = ()
-    fill: Mapping[str, Any] = field(default_factory=dict)
+    fill: Mapping[str, Any] | None = None
     names: Sequence[str] | None = None
     format: str | None = None
+    field: str | None = None
     encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
@@ -32,14 +43,17 @@ class Options:
                 isinstance(names, str) or not 0 < len({*names}) == len(names)
             ):
                 raise ValueError(f"{option}= takes a list of distinct names, not {names!r}")
-        if not isinstance(self.fill, Mapping):
+        if not isinstance(self.fill, Mapping | None):
             raise TypeError(f"fill= takes a value for each column's name, not {self.fill!r}")
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"decimal= is '.' or ',', not {self.decimal!r}")
-        if self.delimiter is not None and (
-            len(self.delimiter.encode()) != 1 or self.delimiter in '"\r\n\0'
-        ):
-            raise ValueError(f"delimiter= is one ASCII character, not {self.delimiter!r}")
+        mark = self.delimiter
+        if mark not in (None, ALIGNED) and not re.fullmatch(r'\\|[^"\r\n\0\\]+', mark or ""):
+            raise ValueError(
+                f"delimiter= is what stands between fields, or {ALIGNED}, not {mark!r}"
+            )
+        if self.skip_rows is not None:
+            whole_number("skip_rows", self.skip_rows, minimum=0)
         if self.header is False and self.names is None:
             raise ValueError("a file without a header needs names= for its columns")
 
@@ -70,19 +84,6 @@ class Options:
                     )
 
 
-LAYOUT_OPTIONS = (
-    "names",
-    "encoding",
-    "delimiter",
-    "decimal",
-    "quoted",
-    "header",
-    "skip_rows",
-    "empty_rows",
-)
-"""The options that only some formats take."""
-
-
 class Piece(NamedTuple):
     """Consecutive rows of a file."""
 
@@ -102,7 +103,7 @@ class Reader(ABC):
     """
 
     accepts: tuple[str, ...] = ()
-    """Which of the `LAYOUT_OPTIONS` apply to this format."""
+    """The options that apply to this format, beyond those that apply to all."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -110,12 +111,12 @@ class Reader(ABC):
         """For each file, what was found out about it."""
         self.warnings: dict[str, str] = {}
         """For some columns and files, what the user should know about them."""
-        self.mapped: dict[str, Array] = {}
-        """The files that pieces point into."""
+        self.partitions: Sequence[str] = ()
+        """Columns that the names of folders supply."""
         self._first: tuple[str, Sequence[str]] | None = None
 
     @abstractmethod
-    def pieces(self, path: str) -> Iterator[Piece]:
+    def pieces(self, file: "File") -> Iterator[Piece]:
         """All of a file's rows, in at least one piece."""
 
     def verdict(self) -> object:
@@ -125,9 +126,15 @@ class Reader(ABC):
     def settle(self) -> None:  # noqa: B027
         """Decide what only the whole of the files can tell."""
 
+    def note(self, file: "File", detected: dict[str, Any], warning: str = "") -> None:
+        """Record what was found out about a file. A guess at an encoding is told once."""
+        self.detected[file.name] = detected
+        if warning:
+            self.warnings.setdefault(f"encoding {detected['encoding']}", warning)
+
     def check_columns(self, path: str, where: str, found: Sequence[str]) -> None:
         """Raise unless a file has the columns that the options name, and those of the others."""
-        self.options.check_names(path, found)
+        self.options.check_names(path, [*found, *self.partitions])
         if self._first is None or self._first[0] == path:
             self._first = path, found
         first, expected = self._first
@@ -138,10 +145,17 @@ class Reader(ABC):
             )
 
 
+def name_line(path: str, lines: Sequence[int], row: int) -> str:
+    return f"{path}, line {lines[row] if row < len(lines) else 1}"
+
+
 def excerpt(value: object, limit: int = 60) -> str:
-    """Something from a file, cut short and with its control characters escaped."""
+    """Something from a file, cut short, in quotes and with its control characters escaped."""
     text = repr(value[:limit] if isinstance(value, str | bytes | list) else value)
-    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+    if len(text) <= limit:
+        return text
+    open_quote = re.search("['\"]|$", re.sub(QUOTED, "", text := text[: limit - 4]))
+    return f"{text}...{open_quote and open_quote[0]}"
 
 
 def printable(text: object) -> str:

@@ -17,20 +17,29 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from batchline.files.base import excerpt
-from batchline.files.cells import first_misfit, matches, tidy, with_decimal_point
-from batchline.sources.arrow import is_list
+from batchline.files.cells import first_misfit, matches, tidy, with_decimal_point, without_empty
+from batchline.sources.arrow_columns import Objects
+from batchline.sources.arrow_types import (
+    JSON,
+    is_coded,
+    is_json,
+    is_list,
+    is_text,
+    plain,
+    with_items,
+)
 
 _PYTHON_TYPES = {
     str: pa.large_string(),
     bytes: pa.large_binary(),
     date: pa.date32(),
     datetime: pa.timestamp("us"),
+    object: JSON,
+    "object": JSON,
 }
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
+_MISFIT = (ValueError, NotImplementedError, OverflowError, RecursionError, pa.ArrowTypeError)
 _ITEM = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[][()]|[^][()\s,]+""")
-
-
-def is_text(kind: Any) -> bool:
-    return kind in (pa.string(), pa.large_string())
 
 
 def arrow_type(wanted: Any) -> Any:
@@ -41,7 +50,7 @@ def arrow_type(wanted: Any) -> Any:
         return pa.timestamp("us")
     if typing.get_origin(wanted) is list:
         return pa.large_list(arrow_type(*typing.get_args(wanted)))
-    if isinstance(wanted, type) and wanted in _PYTHON_TYPES:
+    if isinstance(wanted, type | str) and wanted in _PYTHON_TYPES:
         return _PYTHON_TYPES[wanted]
     try:
         dtype = np.dtype(wanted)
@@ -58,8 +67,8 @@ def arrow_type(wanted: Any) -> Any:
 
 def blank_out(column: Any, words: list[str]) -> Any:
     """`column`, with the values that `words` spell made missing."""
-    if types.is_dictionary(column.type) or types.is_string_view(column.type):
-        column = as_plain(column)
+    if is_coded(column.type) or types.is_string_view(column.type):
+        column = plain(column)
     if is_text(column.type):
         found = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(words, column.type))
     elif types.is_integer(column.type):
@@ -90,13 +99,13 @@ def convert(
     def fits(part: Any) -> bool:
         try:
             cast(part)
-        except (ValueError, NotImplementedError):
+        except _MISFIT:
             return False
         return True
 
     try:
         return cast(column)
-    except (ValueError, NotImplementedError):
+    except _MISFIT:
         row = first_misfit(column, fits)
     value = excerpt(column[row].as_py()) if len(column) else column.type
     raise ValueError(
@@ -108,7 +117,7 @@ def convert(
 
 def fill_in(name: str, column: Any, value: Any) -> Any:
     """`column`, with `value` where it has none."""
-    column = _without_nan(as_plain(column))
+    column = _without_nan(plain(column))
     try:
         filler = pa.scalar(value)
         if is_text(filler.type) != is_text(column.type) and not types.is_null(column.type):
@@ -125,37 +134,21 @@ def fill_in(name: str, column: Any, value: Any) -> Any:
         ) from None
 
 
-def plain_type(kind: Any, decode: bool = True) -> Any:
-    """The type that holds the same values in the simplest layout, with 64-bit offsets."""
-    plain = partial(plain_type, decode=decode)
-    if types.is_dictionary(kind):
-        values = plain(kind.value_type)
-        return values if decode else pa.dictionary(kind.index_type, values)
-    if is_text(kind) or types.is_string_view(kind):
-        return pa.large_string()
-    if types.is_binary(kind) or types.is_binary_view(kind):
-        return pa.large_binary()
-    if is_list(kind):
-        return pa.large_list(plain(kind.value_type))
-    if types.is_fixed_size_list(kind):
-        return pa.list_(plain(kind.value_type), kind.list_size)
-    if types.is_struct(kind):
-        return pa.struct([field.with_type(plain(field.type)) for field in kind])
-    return kind
-
-
-def as_plain(column: Any) -> Any:
-    """`column` in its `plain_type`. Arrow cannot decode a dictionary of views in one step."""
-    if column.type == plain_type(column.type):
-        return column
-    return column.cast(plain_type(column.type, decode=False)).cast(plain_type(column.type))
+def as_json(values: list[Any], kind: Any = JSON) -> Any:
+    """Python values in JSON, as an array of that type or of text."""
+    texts = [None if value is None else _ENCODER.encode(value) for value in values]
+    array = pa.array(texts, pa.large_string())
+    return pa.ExtensionArray.from_storage(JSON, array) if is_json(kind) else array.cast(kind)
 
 
 def _cast(kind: Any, wanted: Any, decimal: str | None, column: Any) -> Any:
-    column = as_plain(column)
-    if is_text(kind) and types.is_nested(column.type):
-        as_json = partial(json.dumps, ensure_ascii=False, default=str)
-        return pa.array([None if row is None else as_json(row) for row in column.to_pylist()], kind)
+    column = plain(column)
+    if is_json(kind) and is_text(column.type):
+        column = pa.ExtensionArray.from_storage(JSON, without_empty(column))
+    if is_json(kind) or (is_text(kind) and types.is_nested(column.type)):
+        return as_json(Objects([column]).tolist(), kind)
+    if is_json(column.type):
+        column = column.storage if is_text(kind) else plain(pa.array(Objects([column]).tolist()))
     if types.is_integer(column.type) and _is_time_format(wanted):
         column = column.cast(pa.large_string())
     elif types.is_integer(column.type) and wanted in (date, datetime):
@@ -210,7 +203,8 @@ def _parse_lists(cells: Any, kind: Any, decimal: str | None) -> Any:
     if not is_text(item) and pc.any(matches(cells, doubtful)).as_py():
         raise ValueError
     if depth == 1 and not is_text(item):
-        bare = pc.utf8_trim(pc.replace_substring(cells, ",", " "), "[]() \n")
+        inside = pc.replace_substring_regex(cells, r"(?s)^\[(.*)\]$|^\((.*)\)$", r"\1\2")
+        bare = pc.utf8_trim_whitespace(pc.replace_substring(inside, ",", " "))
         nothing = pa.scalar([], pa.list_(cells.type))
         lists = pc.if_else(pc.equal(bare, ""), nothing, pc.utf8_split_whitespace(bare))
     else:
@@ -219,7 +213,10 @@ def _parse_lists(cells: Any, kind: Any, decimal: str | None) -> Any:
         for _ in range(depth):
             shape = pa.large_list(shape)
         lists = pa.array(rows, shape)
-    return _with_items(lists, partial(_cast, item, item, None))
+    change = partial(_cast, item, item, None)
+    for _ in range(depth):
+        change = partial(with_items, change=change)
+    return change(lists)
 
 
 def _nested(text: str, depth: int, quoted: bool) -> list[Any]:
@@ -246,14 +243,6 @@ def _unquoted(token: str) -> str:
         return str(ast.literal_eval(token))
     except SyntaxError:
         raise ValueError from None
-
-
-def _with_items(lists: Any, change: Callable[[Any], Any]) -> Any:
-    if not is_list(lists.type):
-        return change(lists)
-    ends = np.cumsum(lists.value_lengths().fill_null(0).to_numpy(), dtype=np.int64)
-    items = _with_items(lists.flatten(), change)
-    return pa.LargeListArray.from_arrays(np.append(0, ends), items, mask=lists.is_null())
 
 
 def _without_nan(column: Any) -> Any:

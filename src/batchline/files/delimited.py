@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,16 +13,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv, types
 
-from batchline.files.base import LAYOUT_OPTIONS, Options, Piece, Reader, excerpt, printable
-from batchline.files.casting import arrow_type, blank_out, is_text
+from batchline.files.base import ALIGNED, Options, Piece, Reader, excerpt
+from batchline.files.casting import arrow_type, blank_out
 from batchline.files.cells import EMPTY, FLOAT, NUMBERS, tidy, with_decimal_point
 from batchline.files.dialect import Record
+from batchline.files.formats import format_by_name
 from batchline.files.inference import Attempt, Guess, settle_decimal_mark
-from batchline.files.layout import SAMPLE_BYTES, Layout, find_layout
-from batchline.files.text import Block, TextFile, count_lines
+from batchline.files.layout import Layout, check_width, find_layout
+from batchline.files.opening import File
+from batchline.files.text import Block, TextFile
 from batchline.kernels import Array
+from batchline.sources.arrow_types import is_text
 
 MAX_THREADS = 8
+AHEAD_BYTES = 24 << 20
 _TOTAL = re.compile(r"(?i) *((grand )?totals?|sum|summe|gesamt|totale|合计|总计):? *")
 
 
@@ -38,33 +42,36 @@ class _Prepared(NamedTuple):
 
 
 class Delimited(Reader):
-    accepts = LAYOUT_OPTIONS
+    accepts = (
+        "names",
+        "encoding",
+        "delimiter",
+        "decimal",
+        "quoted",
+        "header",
+        "skip_rows",
+        "empty_rows",
+    )
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._guesses: dict[str, Guess] = {}
 
-    def pieces(self, path: str) -> Iterator[Piece]:
-        options, file = self.options, TextFile(path, self.options.encoding)
-        blocks = file.blocks()
-        top, skipped = next(blocks), options.skip_rows or 0
-        while len(top.data) < SAMPLE_BYTES or count_lines(top.data) <= skipped:
-            if (more := next(blocks, None)) is None:
-                break
-            top = Block(top.data + more.data, 1, more.position)
-        tabs = (options.format or path.lower().removesuffix(".gz")).endswith(("tsv", ".tab"))
-        layout = find_layout(file, top, options, tabs)
+    def pieces(self, file: File) -> Iterator[Piece]:
+        options, path, text = self.options, file.name, TextFile(file, self.options.encoding)
+        layout, blocks = find_layout(
+            text, options, (options.format or format_by_name(path)) == "tsv"
+        )
         named = [n for n in layout.names if n not in layout.unnamed or n in (options.columns or ())]
         self.check_columns(path, f"{path}, line {layout.header_line or 1}", named)
         for name in layout.names:
             if options.wants(name) and self._needs_guess(name, layout):
                 guess = self._guesses.setdefault(name, Guess(name, options.decimal))
                 guess.semicolons |= layout.dialect.delimiter == ";"
-        file.scale = min(1 + len(layout.names) // 50, 4)  # each column of a block has a fixed cost
-        threads = min(MAX_THREADS // file.scale, pa.cpu_count())
+        text.scale = min(1 + len(layout.names) // 50, 4)  # each column of a block has a fixed cost
+        threads = min(MAX_THREADS // text.scale, pa.cpu_count())
         last: Piece | None = None
         gap, after_gap = False, ""
-        blocks = layout.dialect.whole_rows(file, chain([top.after(layout.start)], blocks))
         for block, prepared in _ahead(partial(self._prepare, path, layout), blocks, threads):
             where = partial(_where, path, layout, block, bool(options.empty_rows))
             piece = Piece(self._decide(prepared.columns, layout, where), where, block.position)
@@ -86,12 +93,9 @@ class Delimited(Reader):
             )
         if last:
             self._look_for_totals(path, last)
-        self.detected[path] = {
-            **file.detected(),
-            "delimiter": layout.dialect.delimiter,
-            "quoted": layout.dialect.quoted,
-            "header_line": layout.header_line,
-        }
+        quoted = layout.dialect.quoted
+        found = {"delimiter": layout.delimiter, "quoted": quoted, "header_line": layout.header_line}
+        self.note(file, text.detected() | found, text.warning)
 
     def verdict(self) -> object:
         return [guess.kind for guess in self._guesses.values()]
@@ -163,7 +167,7 @@ class Delimited(Reader):
                 cells = guess.read(cells, attempt, where)
                 if guess.kind is EMPTY and name in layout.unnamed and not self.options.columns:
                     continue  # what a delimiter at the end of each line leaves
-                if guess.kind is EMPTY and name in self.options.fill:
+                if guess.kind is EMPTY and name in (self.options.fill or ()):
                     cells = pa.nulls(len(cells))
             columns[name] = cells
         return pa.table(columns)
@@ -175,13 +179,12 @@ def _ahead(
     """Each block with the result of `work`, which threads compute a few blocks in advance."""
     waiting: deque[tuple[Block, Future[Any]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        while True:
-            for block in islice(blocks, threads + 2 - len(waiting)):
-                waiting.append((block, pool.submit(work, block)))
-            if not waiting:
-                return
-            block, result = waiting.popleft()
-            yield block, result.result()
+        for block in blocks:
+            waiting.append((block, pool.submit(work, block)))
+            while len(waiting) > threads + 1 or sum(len(b.data) for b, _ in waiting) > AHEAD_BYTES:
+                block, result = waiting.popleft()
+                yield block, result.result()
+        yield from ((block, result.result()) for block, result in waiting)
 
 
 def _parse(path: str, layout: Layout, block: Block) -> Any:
@@ -210,9 +213,12 @@ def _parse(path: str, layout: Layout, block: Block) -> Any:
         )
     except pa.ArrowInvalid as error:
         for record in dialect.records(block.data):
+            check_width(path, block, record)
             if len(record.fields) != len(names) and block.data[record.start : record.end].strip():
                 raise _bad_width(path, layout, block, record) from None
-        raise ValueError(f"{path}, line {block.line} or later: {printable(error)}") from None
+        raise ValueError(
+            f"{path}, line {block.line} or later: {excerpt(str(error), 200)}"
+        ) from None
 
 
 def _empty_rows(table: Any) -> Array:
@@ -246,11 +252,12 @@ def _bad_width(path: str, layout: Layout, block: Block, record: Record) -> Value
     remedy = (
         "Quote a field that holds" if count > expected else "The file may be cut short, or lack"
     )
+    aligned = f" Runs of spaces need delimiter=r'{ALIGNED}'." * (layout.delimiter == " ")
     return ValueError(
         f"{path}, line {block.line_at(record.start)}: {excerpt(record.fields)} has {count} "
         f"field{'s' * (count != 1)}, but {source} has {expected}. {remedy} a "
-        f"{layout.dialect.delimiter!r}. If the layout was misjudged, pass delimiter=, "
-        "skip_rows= or quoted=."
+        f"{layout.delimiter!r}. If the layout was misjudged, pass delimiter=, skip_rows= or "
+        f"quoted=.{aligned}"
     )
 
 

@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from batchline.files.base import excerpt
+from batchline.files.base import ALIGNED, MAX_COLUMNS, excerpt
 from batchline.files.text import MAX_ROW_BYTES, Block, TextFile
 
 # Before Python 3.11.5, a possessive repeat of a group matches wrongly unless the group is atomic.
 _QUOTED = rb'"[^"]*+(?>""[^"]*+)*+"'
 _OPEN_QUOTE = rb'"[^"]*+(?>""[^"]*+)*+\Z'
 _LINE_END = rb"(?:\r\n|\n|\r)"
+UNIT = "\x1f"
+"""Stands in for a delimiter of several bytes, which pyarrow does not take."""
 
 
 class Record(NamedTuple):
@@ -46,7 +49,7 @@ class Dialect:
         self._spaces = re.compile(rb"(%b(?:%b|%b)) *+" % (field, mark, _LINE_END))
 
     def records(self, data: bytes) -> Iterator[Record]:
-        """Rows one by one, up to the first that is malformed. Too slow for more than a look."""
+        """Rows up to one that is malformed or too wide. Too slow for more than a look."""
         start = end = 0
         fields: list[str] = []
         while match := self._field.match(data, end):
@@ -54,8 +57,10 @@ class Dialect:
             if self.quoted and field.startswith('"'):
                 field = field[1:-1].replace('""', '"')
             fields.append(field)
-            if not match[2]:
+            if not match[2] or len(fields) > MAX_COLUMNS:
                 yield Record(fields, start, end, sum(map(bool, map(str.strip, fields))))
+                if match[2]:
+                    return
                 start, fields = end, []
 
     def without_spaces(self, data: bytes) -> bytes:
@@ -66,10 +71,9 @@ class Dialect:
         rest = None
         for block in blocks:
             if rest:
+                file.check_row(len(rest.data) + len(block.data.partition(b'"')[0]), rest.line)
                 block = Block(rest.data + block.data, rest.line, block.position)
             end = self._end_of_rows(block.data)
-            if rest:
-                file.check_row(len(rest.data), rest.line)
             rest = block.after(end) if end < len(block.data) else None
             yield block._replace(data=block.data[:end])
             if rest and not self._unfinished.match(rest.data):
@@ -90,11 +94,32 @@ class Dialect:
         return self._rows.match(data).end()  # type: ignore[union-attr]
 
 
-def tabs_are_quoted(file: TextFile) -> bool:
-    """Whether a spreadsheet quoted this tab-separated file, or its quotes are just text.
+def respell(block: Block, delimiter: str, quoted: bool) -> Block:
+    """`block` with `UNIT` between its fields, and without the quotes that enclose one."""
+    mark, most = None if delimiter == ALIGNED else delimiter.encode(), MAX_COLUMNS
+    gap = re.escape(mark) if mark else rb"\s+"
+    field = re.compile(rb"(?:(%b)|(.*?))%b" % (_QUOTED, gap))
 
-    A program that quotes leaves no stray quote anywhere, and quotes only for a reason.
-    """
+    def split(line: bytes) -> list[bytes]:
+        if not quoted or b'"' not in line:
+            return line.split(mark, most)
+        found = islice(field.finditer(line + mark if mark else line.strip() + b" "), most + 1)
+        return [match[1][1:-1].replace(b'""', b'"') if match[1] else match[2] for match in found]
+
+    unit = UNIT.encode()
+    lines = block.data.replace(b"\r\n", b"\n").split(b"\n")
+    return block._replace(data=b"\n".join([unit.join(split(line)) for line in lines]))
+
+
+def is_quoted(file: TextFile, delimiter: str) -> bool:
+    """Whether quotes enclose fields. Between tabs or spaces, they are often just text."""
+    if delimiter == " ":
+        return not any(re.search(rb'(?m)^" [^"\n]*$', block.data) for block in file.blocks())
+    return delimiter != "\t" or _tabs_are_quoted(file)
+
+
+def _tabs_are_quoted(file: TextFile) -> bool:
+    """A program that quotes leaves no stray quote anywhere, and quotes only for a reason."""
     reason = doubt = None  # the lines of a field that had a reason, and of one that shows none
     rest = Block(b"", 1, 0)
     for block in file.blocks():
@@ -104,10 +129,16 @@ def tabs_are_quoted(file: TextFile) -> bool:
         quotes, stray = _find_quotes(block.data, "\t")
         end = _end_outside_quotes(block.data[:stray], quotes)
         for match in () if reason else re.compile(_QUOTED).finditer(block.data, 0, end):
-            if _needs_quotes(match) or (block.line == 1 and match.start() < block.data.find(b"\n")):
+            inner = match[0][1:-1]
+            if _encloses_rows(match):
+                if inner[0] in b"\t\r\n" and inner[-1] in b"\t\n":  # each quote is a word
+                    return False
+            elif re.search(rb'["\t\n]', inner) or (
+                block.line == 1 and match.start() < block.data.find(b"\n")
+            ):
                 reason = block.line_at(match.start())
                 break
-            if doubt is None and (b"\n" in match[0] or not re.search(rb'[,;]|^""$', match[0])):
+            if doubt is None and (b"\n" in inner or not re.search(rb"[,;]|^$", inner)):
                 doubt = block.line_at(match.start())
         rest = block.after(end)
         if stray is not None or (not reason and len(rest.data) > MAX_ROW_BYTES):
@@ -128,14 +159,13 @@ def tabs_are_quoted(file: TextFile) -> bool:
     return True
 
 
-def _needs_quotes(match: re.Match[bytes]) -> bool:
-    """Whether a quoted field holds a quote, or would otherwise break up its row."""
-    inner, data = match[0][1:-1], match.string
-    if b'"' in inner or b"\n" not in inner:
-        return b'"' in inner or b"\t" in inner
+def _encloses_rows(match: re.Match[bytes]) -> bool:
+    """Whether the lines between two quotes are whole rows, apart from blank ones and comments."""
+    if b"\n" not in match[0] or b"\t" not in match[0]:
+        return False
+    data = match.string
     lines = data[data.rfind(b"\n", 0, match.start()) + 1 : data.find(b"\n", match.end())]
-    # Two stray quotes enclose lines that are whole rows, with the field's tabs among their own.
-    return b"\t" not in inner or len({line.count(b"\t") for line in lines.split(b"\n")}) > 1
+    return len({line.count(b"\t") for line in re.findall(rb"(?m)^(?!# ).*\S.*", lines)}) == 1
 
 
 def _find_quotes(data: bytes, delimiter: str) -> tuple[np.ndarray, int | None]:

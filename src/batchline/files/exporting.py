@@ -10,7 +10,8 @@ import pyarrow as pa
 from batchline.errors import annotate
 from batchline.kernels import Array, Indices
 from batchline.sources.arrow import PADDING_KEY, is_arrow
-from batchline.sources.arrow_columns import Nullable, Objects
+from batchline.sources.arrow_columns import Coded, Nullable, Objects
+from batchline.sources.arrow_types import fixed_lists_of, lists_of, plain, plain_parts
 from batchline.sources.base import ColumnView, Source, View
 from batchline.sources.ragged import Ragged
 from batchline.sources.strings import Strings
@@ -48,17 +49,8 @@ def arrow_tables(data: Any) -> Iterator[Any]:
 
 def _copies(table: Any) -> Iterator[Any]:
     """Parts wait to be written, and their maker may meanwhile refill the arrays under them."""
-    if not len(table):
-        yield table
-    for batch in table.to_batches(len(table) * SLICE_BYTES // (_size(table) + 1) + 1):
-        yield pa.table([pa.concat_arrays([data]) for data in batch.columns], schema=batch.schema)
-
-
-def _size(table: Any) -> Any:
-    try:
-        return table.nbytes
-    except pa.ArrowTypeError:  # older pyarrow cannot measure a part of a view
-        return table.get_total_buffer_size()
+    for part in plain_parts(table):
+        yield pa.table([pa.concat_arrays(data.chunks) for data in part.columns], schema=part.schema)
 
 
 def _slices(table: Table) -> Iterator[Any]:
@@ -68,7 +60,7 @@ def _slices(table: Table) -> Iterator[Any]:
         piece = pa.Table.from_arrays(arrays, schema=pa.schema(fields))
         yield piece
         start += count
-        count = min(count * SLICE_BYTES // (_size(piece) + 1) + 1, 4 * count, MAX_SLICE_ROWS)
+        count = min(count * SLICE_BYTES // (piece.nbytes + 1) + 1, 4 * count, MAX_SLICE_ROWS)
 
 
 def _columns(table: Table, rows: Indices) -> tuple[list[Any], list[Any]]:
@@ -94,22 +86,22 @@ def _values(source: Any, rows: Indices) -> Any:
         fields, arrays = _columns(source, rows)
         return pa.StructArray.from_arrays(arrays, fields=fields)
     if kind is Ragged:
-        return _lists(*_unpadded(source, rows))
-    if kind is Strings:
+        return _unpadded(source, rows)
+    if kind in (Strings, Coded):
         return pa.array(
             source.take(rows), pa.large_binary() if source.binary else pa.large_string()
         )
     if kind is Nullable:
         return _array(source.values.take(rows), ~source.present.take(rows))
     if kind is Objects:
-        return pa.concat_arrays(source.runs(rows))
+        return plain(pa.concat_arrays(source.runs(rows)))
     return _batch(source.take(rows))
 
 
 def _batch(batch: Any) -> Any:
     if isinstance(batch, Padded):
         values, lengths, mask = (to_array(part) if is_tensor(part) else part for part in batch)
-        return _lists(values[mask], lengths)
+        return lists_of(_array(values[mask]), lengths)
     if isinstance(batch, Mapping):
         return pa.StructArray.from_arrays([*map(_batch, batch.values())], [*batch])
     if isinstance(batch, tuple):
@@ -117,16 +109,12 @@ def _batch(batch: Any) -> Any:
     return pa.array(batch) if isinstance(batch, list) else _array(batch)
 
 
-def _unpadded(source: Ragged, rows: Indices) -> tuple[Any, Indices]:
+def _unpadded(source: Ragged, rows: Indices) -> Any:
     starts, lengths = source._spans(rows)
     values = source._values
     steps = np.empty((lengths.sum(), *values.row_shape), values.gathered_dtype)
     values.store.copy_spans(starts, lengths, np.cumsum(lengths) - lengths, steps)
-    return values.finish(steps), lengths
-
-
-def _lists(steps: Any, lengths: Array) -> Any:
-    return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]), _array(steps))
+    return lists_of(_array(values.finish(steps)), lengths)
 
 
 def _array(values: Any, missing: Array | None = None) -> Any:
@@ -141,8 +129,7 @@ def _array(values: Any, missing: Array | None = None) -> Any:
         return pa.array(values, mask=missing)
     rows, width, *rest = values.shape
     items = _array(values.reshape(rows * width, *rest))
-    present = None if missing is None else pa.py_buffer(np.packbits(~missing, bitorder="little"))
-    return pa.Array.from_buffers(pa.list_(items.type, width), rows, [present], children=[items])
+    return fixed_lists_of(items, rows, width, None if missing is None else ~missing)
 
 
 def _in_arrow_unit(times: Array) -> Array:

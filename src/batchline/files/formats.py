@@ -5,20 +5,27 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TypeAlias
+from urllib.parse import unquote
 
 from batchline.errors import warn
+from batchline.files.base import Options
 
 Path: TypeAlias = str | os.PathLike[str]
+Partition: TypeAlias = dict[str, str | None]
+"""The values that folders named like key=value give to all rows of a file."""
 
 EXTENSIONS = {
     ".csv": "csv",
+    ".data": "csv",
     ".tsv": "tsv",
     ".tab": "tsv",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
-    ".json": "jsonl",
+    ".json": "json",
+    ".conll": "conll",
+    ".conllu": "conllu",
     ".txt": "text",
     ".parquet": "parquet",
     ".pq": "parquet",
@@ -27,25 +34,58 @@ EXTENSIONS = {
     ".ipc": "arrow",
 }
 FORMATS = tuple(dict.fromkeys(EXTENSIONS.values()))
+_BY_CONTENT = {b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow", b"PAR1\x15": "parquet"}
+COMPRESSED = re.compile(r"(?i)\.(gz|bz2|zstd?)$")
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_MARKER = re.compile(r"_(SUCCESS|(common_)?metadata|(started|committed)_\d+)")
 _CACHE = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
 _SHARD = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\b")
 
 
-def find_files(paths: Path | Iterable[Path]) -> list[str]:
+def find_files(paths: Path | Iterable[Path]) -> list[tuple[str, Partition]]:
     """The files that a path, a pattern or a list of them names. Matches come in natural order."""
-    files = []
-    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = os.path.expanduser(path)
-        files += (_saved_dataset(path) or [path]) if os.path.exists(path) else _matches(path)
-    for file in files:
-        if os.path.isdir(file):
-            example = os.path.join(file, "*.csv")
-            raise IsADirectoryError(f"{file} is a folder. Name its files, as in {example}.")
+    files: list[tuple[str, Partition]] = []
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        given = os.path.expanduser(given)
+        for path in [given] if os.path.exists(given) else _matches(given):
+            files += _folder(path) if os.path.isdir(path) else [(path, {})]
+    for file, _ in files:
         if not os.path.isfile(file):
             raise ValueError(f"{file} is a pipe or a device, which cannot be read twice. Save it.")
     if not files:
         raise ValueError("the list of files is empty")
     return files
+
+
+def _folder(folder: str) -> list[tuple[str, Partition]]:
+    """The files of a folder that Hugging Face, Spark, Hive or pyarrow wrote as one table."""
+    if saved := _saved_dataset(folder):
+        return [(path, {}) for path in saved]
+    if os.path.exists(os.path.join(folder, "_delta_log")):
+        raise ValueError(f"{folder} is a Delta table, which keeps deleted rows. Export it first.")
+    finished = os.path.exists(os.path.join(folder, "_SUCCESS"))
+    files = [*_walk(folder, {})]
+    names = [os.path.basename(path) for path, _ in files]
+    parts = finished or all(keys or format_by_name(path) == "parquet" for path, keys in files)
+    splits = {*re.findall("train|test|valid", " ".join(names))}
+    if not (files and parts) or len(splits) > 1 or any(os.path.isdir(path) for path, _ in files):
+        example = os.path.join(folder, f"*{os.path.splitext(names[0])[1] if names else '.csv'}")
+        raise IsADirectoryError(
+            f"{folder} is a folder, and may not be one table. Name its files, as in {example}."
+        )
+    # Spark leaves an empty file for a task that had no rows.
+    return [(path, keys) for path, keys in files if not finished or os.path.getsize(path)]
+
+
+def _walk(folder: str, keys: Partition) -> Iterator[tuple[str, Partition]]:
+    key, equals, value = os.path.basename(os.path.normpath(folder)).partition("=")
+    if equals:
+        keys = {**keys, unquote(key): None if value == _NO_VALUE else unquote(value)}
+    for name in sorted(os.listdir(folder), key=_natural):
+        if os.path.isdir(path := os.path.join(folder, name)) and "=" in name and name[0] != ".":
+            yield from _walk(path, keys)
+        elif not name.startswith((".", "_")):
+            yield path, keys
 
 
 def _saved_dataset(folder: str) -> list[str]:
@@ -64,6 +104,7 @@ def _saved_dataset(folder: str) -> list[str]:
 
 def _matches(pattern: str) -> list[str]:
     found = sorted(glob.glob(pattern, recursive=True), key=_natural)
+    found = [path for path in found if not _MARKER.fullmatch(os.path.basename(path))]
     if not found:
         raise FileNotFoundError(f"there is no file that matches {pattern}")
     caches = [path for path in found if _CACHE.fullmatch(os.path.basename(path))]
@@ -83,23 +124,19 @@ def _matches(pattern: str) -> list[str]:
 
 
 def format_by_name(path: str) -> str | None:
-    return EXTENSIONS.get(os.path.splitext(path.lower().removesuffix(".gz"))[1])
+    return EXTENSIONS.get(os.path.splitext(COMPRESSED.sub("", path))[1].lower())
 
 
-def format_of(path: str, given: str | None) -> str:
+def format_of(path: str, start: bytes, options: Options) -> str:
     """The format that the user gave, else that of the file's first bytes or of its name."""
-    if given is not None and given not in FORMATS:
-        raise ValueError(f"format= is one of {', '.join(FORMATS)}, not {given!r}")
-    with open(path, "rb") as file:
-        start = file.read(8)
-    by_content = {b"ARROW1\0\0": "arrow", b"PAR1\x15": "parquet", b"\xff\xff\xff\xff": "arrow"}
-    found = next((name for magic, name in by_content.items() if start.startswith(magic)), None)
-    if (found := given or found or format_by_name(path)) is None:
-        raise ValueError(
-            f"the name of {path} does not tell its format. Pass format=, one of "
-            f"{', '.join(FORMATS)}."
-        )
-    return found
+    if options.format not in (None, *FORMATS):
+        raise ValueError(f"format= is one of {', '.join(FORMATS)}, not {options.format!r}")
+    found = next((name for magic, name in _BY_CONTENT.items() if start.startswith(magic)), None)
+    if found := options.format or found or format_by_name(path) or (options.delimiter and "csv"):
+        return found
+    raise ValueError(
+        f"the name of {path} does not tell its format. Pass format=, one of {', '.join(FORMATS)}."
+    )
 
 
 def _natural(path: str) -> tuple[list[str | int], str]:

@@ -2,18 +2,19 @@
 
 import re
 from collections import Counter
-from itertools import dropwhile, islice
+from collections.abc import Iterator
+from itertools import chain, dropwhile, islice
 from typing import NamedTuple
 
-from batchline.files.base import Options, excerpt
+from batchline.files.base import ALIGNED, MAX_COLUMNS, Options, excerpt
 from batchline.files.cells import NO_VALUE
-from batchline.files.dialect import Dialect, Record, tabs_are_quoted
-from batchline.files.text import Block, TextFile
+from batchline.files.dialect import UNIT, Dialect, Record, is_quoted, respell
+from batchline.files.text import Block, TextFile, count_lines
 
 SAMPLE_ROWS = 100
 SAMPLE_BYTES = 1 << 16
-MAX_COLUMNS = 100_000
 _VALUE = re.compile(r"[-+]?[.,]?\d[\d.,:/ TZ+-]*([eE][-+]?\d+)?|(?i:true|false)")
+_NUMBER = re.compile(rb"[-+]?\.?\d[\d.]*([eE][-+]?\d+)?")
 _FILE_NAME = re.compile(r".*\w(\.[A-Za-z][A-Za-z0-9]{1,3})")
 _SEPARATOR_LINE = re.compile(rb'"?sep=([^"\r\n])"?[,;\t]*\r?\n')
 
@@ -24,37 +25,71 @@ class Layout(NamedTuple):
     unnamed: set[str]
     """The names that stand in for empty cells of the header."""
     header_line: int | None
-    start: int
-    """Where the rows begin in the file's first block."""
+    delimiter: str
+    """As the file spells it."""
 
 
-def find_layout(file: TextFile, top: Block, options: Options, tabs: bool) -> Layout:
-    """The layout of a file that begins with `top`. `tabs` is whether its name says TSV."""
-    start, delimiter = 0, options.delimiter
-    for _ in range(options.skip_rows or 0):
-        start = top.data.find(b"\n", start) + 1 or len(top.data)
-    if match := _SEPARATOR_LINE.match(top.data, start):
-        start, delimiter = match.end(), delimiter or match[1].decode()
-    top = top.after(start)
+def find_layout(file: TextFile, options: Options, tabs: bool) -> tuple[Layout, Iterator[Block]]:
+    """A file's layout, and the blocks of its rows. `tabs` is whether its name says TSV."""
+    blocks, delimiter = file.blocks(), options.delimiter
+    top = _top(blocks, options.skip_rows or 0)
+    if match := _SEPARATOR_LINE.match(top.data):
+        top, delimiter = top.after(match.end()), delimiter or match[1].decode()
     if top.data.startswith(b"```"):
         raise ValueError(f"{file.path}, line {top.line}: remove this Markdown code fence")
     if top.data[:100].lstrip().lower().startswith((b"<!doctype html", b"<html")):
         raise ValueError(f"{file.path} is a web page. Did its download ask you to sign in?")
-    delimiter = delimiter or _find_delimiter(top.data, tabs)
-    if top.data.count(delimiter.encode(), 0, top.data.find(b"\n")) >= MAX_COLUMNS:
-        raise ValueError(f"{file.path}, line {top.line}: over the limit of {MAX_COLUMNS:,} columns")
-    quoted = options.quoted
-    if quoted is None:
-        quoted = delimiter != "\t" or tabs_are_quoted(TextFile(file.path, options.encoding))
-    dialect = Dialect(delimiter, quoted)
-    if options.names is None and _is_spaced(top.data, delimiter):
-        dialect = Dialect(delimiter, quoted, spaced=True)
+    delimiter = delimiter or _find_delimiter(top.data, tabs, len(options.names or ()) == 1)
+    if len(delimiter.encode()) > 1:
+        blocks = (respell(b, delimiter, options.quoted is not False) for b in chain([top], blocks))
+        top, dialect = next(blocks), Dialect(UNIT, quoted=False)
+    else:
+        quoted = options.quoted
+        if quoted is None:
+            quoted = is_quoted(TextFile(file.file, options.encoding), delimiter)
+        dialect = Dialect(delimiter, quoted, _is_spaced(top.data, delimiter))
+    names, line, start = _find_header(file, top, dialect, options)
+    unnamed = {f"column_{number}" for number, name in enumerate(names, 1) if not name}
+    names = [name or f"column_{number}" for number, name in enumerate(names, 1)]
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise ValueError(
+            f"{file.path}, line {line}: {count} columns are named {excerpt(name)}. Rename them "
+            "with names= and header=True, or pass skip_rows= if the header is further down."
+        )
+    rows = dialect.whole_rows(file, chain([top.after(start)], blocks))
+    return Layout(dialect, names, unnamed, line, delimiter), rows
+
+
+def check_width(path: str, block: Block, record: Record) -> None:
+    if len(record.fields) > MAX_COLUMNS:
+        line = block.line_at(record.start)
+        raise ValueError(f"{path}, line {line}: over the limit of {MAX_COLUMNS:,} columns")
+
+
+def _top(blocks: Iterator[Block], skipped: int) -> Block:
+    """Enough of a file to judge its layout by, from below the `skipped` lines."""
+    data, position = b"", 0
+    for block in blocks:
+        above = min(max(skipped + 1 - block.line, 0), count_lines(block.data))
+        data, position = data + block.data.split(b"\n", above)[-1], block.position
+        if len(data) >= SAMPLE_BYTES:
+            break
+    return Block(data, skipped + 1, position)
+
+
+def _find_header(
+    file: TextFile, top: Block, dialect: Dialect, options: Options
+) -> tuple[list[str], int | None, int]:
+    """The names of the columns, their line if they have one, and where in `top` the rows begin."""
     records = _sample(dialect, top.data)
+    for record in records:
+        check_width(file.path, top, record)
     rows = [record for record in records if record.filled]
     if options.names is not None and not options.header:
         first = [cell.casefold() for cell in _stripped(rows[0])] if rows else None
         if options.header is False or first != [name.casefold() for name in options.names]:
-            return Layout(dialect, [*options.names], set(), None, start)
+            return [*options.names], None, 0
     if not rows:
         list(dialect.whole_rows(file, [top]))  # raises, if broken quotes are the cause
         raise ValueError(f"{file.path} has no header and no rows")
@@ -67,15 +102,7 @@ def find_layout(file: TextFile, top: Block, options: Options, tabs: bool) -> Lay
             f"{file.path}, line {line}: {excerpt(names)} looks like data, not like a header. Name "
             "the columns with names=, or pass header=True if these are their names."
         )
-    unnamed = {f"column_{number}" for number, name in enumerate(names, 1) if not name}
-    names = [name or f"column_{number}" for number, name in enumerate(names, 1)]
-    name, count = Counter(names).most_common(1)[0]
-    if count > 1:
-        raise ValueError(
-            f"{file.path}, line {line}: {count} columns are named {excerpt(name)}. Rename them "
-            "with names= and header=True, or pass skip_rows= if the header is further down."
-        )
-    return Layout(dialect, names, unnamed, line, start + header.end)
+    return names, line, header.end
 
 
 def _sample(dialect: Dialect, data: bytes) -> list[Record]:
@@ -87,7 +114,7 @@ def _sample(dialect: Dialect, data: bytes) -> list[Record]:
     return records
 
 
-def _find_delimiter(data: bytes, tabs: bool) -> str:
+def _find_delimiter(data: bytes, tabs: bool, one_column: bool) -> str:
     """The delimiter under which the first rows, and above all the very first, agree in width."""
 
     def agreement(delimiter: str) -> float:
@@ -108,6 +135,15 @@ def _find_delimiter(data: bytes, tabs: bool) -> str:
     best = max(scores, key=scores.__getitem__)
     if tabs and scores[best] < 2:
         return "\t"
+    lines = [line for line in sample.splitlines()[:SAMPLE_ROWS] if line.strip()]
+    if scores[best] < 2 and lines and not one_column:
+        lines = lines[:-1] if len(sample) < len(data) and lines[1:] else lines  # it is cut off
+        if len({line.count(b"::") for line in lines}) == 1 and b"::" in lines[0]:
+            return "::"
+        rows = [re.sub(rb'"[^"]*"', b'"', line).split() for line in lines]
+        numbers = [bool(_NUMBER.fullmatch(cell)) for row in rows[1:] or rows for cell in row]
+        if len({*map(len, rows)}) == 1 and len(rows[0]) > 1 and 2 * sum(numbers) > len(numbers):
+            return ALIGNED
     return best if scores[best] else ","
 
 
@@ -125,9 +161,12 @@ def _below_title(file: TextFile, top: Block, records: list[Record]) -> Record:
     rest = list(dropwhile(lambda row: row.fields[0].startswith("# "), rows))
     if rest and _names_values(rest[0], rest[1:]):
         # numpy.savetxt and others put "# " before the header itself.
-        last = rows[: len(rows) - len(rest)][-1:]
-        if last and len(last[0].fields) == len(rest[0].fields) and _is_like(rest[0], rest[1:]):
-            raise _two_headers(file, top, last[0], rest[0])
+        for last in rows[: len(rows) - len(rest)][-1:]:
+            prose = last.filled < rest[0].filled or any(f.startswith(" ") for f in last.fields)
+            if len(last.fields) == len(rest[0].fields) and (
+                not (prose or len(last.fields) == 1) or _is_like(rest[0], rest[1:])
+            ):
+                raise _two_headers(file, top, last, rest[0])
         rows = rest
     widths = Counter(len(row.fields) for row in rows)
     width = max(widths, key=lambda width: (widths[width], width))

@@ -18,6 +18,7 @@ def read(
     ragged: Mapping[str, Mapping[str, Any]] | None = None,
     names: Sequence[str] | None = None,
     format: str | None = None,
+    field: str | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
     decimal: str | None = None,
@@ -26,26 +27,30 @@ def read(
     skip_rows: int | None = None,
     empty_rows: bool | None = None,
 ) -> Table:
-    """A table of the rows in CSV, TSV, JSON Lines, plain text, Parquet or Arrow files.
+    """A table of the rows in CSV, TSV, JSON, CoNLL, plain text, Parquet or Arrow files.
 
-    Text may be gzipped. Its encoding, delimiter, header and types are detected, and a file that
-    could be read in two ways raises a ValueError that names the line and the option to settle it.
+    Text may be compressed with gzip, zstd or bzip2. Its encoding, delimiter, header and types are
+    detected, and a file that could be read in two ways raises a ValueError that names the line and
+    the option to settle it.
 
     Args:
         path: A path, a glob pattern, or a list of them. The files must have the same columns.
-            Or the folder of a Hugging Face dataset's `save_to_disk`.
+            Or a folder that Spark, Hive, pyarrow or Hugging Face's `save_to_disk` wrote.
         columns: The columns to keep, in this order.
         types: A type for every column, or a dict of them by column: `str`, `int`, `float`, `bool`,
-            a NumPy dtype, `list[int]`, a pyarrow type, or a time format such as `"%d/%m/%Y"`.
+            a NumPy dtype, `list[int]`, a pyarrow type, a time format such as `"%d/%m/%Y"`, or
+            `object` for what `json.loads` gives.
         missing: Words that stand for no value, or a dict of them by column. Without it, `NA` and
             `null` are text.
         fill: By column, what replaces a missing value. Without it, missing text batches as None,
             and a missing number as NaN in a column of floats.
         ragged: By list column, a dict of `Ragged`'s `pad_value`, `dtype`, `max_length` and `side`.
         names: The names of the columns, for a file that has no header.
-        format: "csv", "tsv", "jsonl", "text", "parquet" or "arrow", if the name does not tell.
-        encoding: A codec's name. UTF-8, UTF-16, UTF-32, cp1252 and GBK are detected.
-        delimiter: One character. Commas, semicolons, tabs and bars are detected.
+        format: "csv", "tsv", "json", "jsonl", "conll", "conllu", "text", "parquet" or "arrow", if
+            the name does not tell.
+        field: In a JSON document, the key that holds the array of records.
+        encoding: A codec's name. Without it, what is not Unicode is guessed, with a warning.
+        delimiter: What stands between fields, or `r"\\s+"` for any run of spaces and tabs.
         decimal: The decimal mark, "." or ",". The other then separates thousands.
         quoted: Whether quotes enclose fields, or are plain text.
         header: True takes the first row for a header, whatever it looks like. `names` replace it.
@@ -72,9 +77,10 @@ def read(
         columns=columns,
         types=types,
         missing=missing,
-        fill={} if fill is None else fill,
+        fill=fill,
         names=names,
         format=format,
+        field=field,
         encoding=encoding,
         delimiter=delimiter,
         decimal=decimal,
@@ -83,6 +89,7 @@ def read(
         skip_rows=skip_rows,
         empty_rows=empty_rows,
     )
-    scan = Scan(path, options)
+    scan = Scan.of_paths(path, options)
     table = pa.concat_tables(scan.run(list))
-    return Table(table_columns(table, [*scan.reader.mapped.values()], ragged))
+    mapped = [file.mapping for file in scan.files if file.mapping is not None]
+    return Table(table_columns(table, mapped, ragged))

@@ -2,15 +2,27 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from importlib import import_module
+from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
-from batchline.errors import warn, whole_number
-from batchline.files.base import LAYOUT_OPTIONS, Options, Piece, Reader, excerpt
-from batchline.files.formats import Path, find_files, format_of
+from batchline.errors import warn
+from batchline.files.base import Options, Piece, Reader, excerpt
+from batchline.files.formats import Partition, Path, find_files, format_of
+from batchline.files.opening import File
+
+# Only the module that a format needs is imported, so that opening an Arrow file is quick.
+_READERS = {
+    **dict.fromkeys(("csv", "tsv"), ("delimited", "Delimited")),
+    **dict.fromkeys(("json", "jsonl"), ("json_tables", "Json")),
+    **dict.fromkeys(("conll", "conllu"), ("lines", "Conll")),
+    **dict.fromkeys(("arrow", "parquet"), ("stored", "Stored")),
+    "text": ("lines", "Lines"),
+}
+_FOR_ALL_FORMATS = ("columns", "types", "missing", "fill", "format")
 
 Result = TypeVar("Result")
 
@@ -22,26 +34,35 @@ class _Revised(Exception):
 class Scan:
     """Files that make one table, read in bounded memory."""
 
-    def __init__(self, paths: Path | Iterable[Path], options: Options) -> None:
-        self.paths, self.options = find_files(paths), options
-        self.formats = {path: format_of(path, options.format) for path in self.paths}
-        first = self.paths[0]
-        self.reader = _reader_for(self.formats[first])(options)
-        for path, name in self.formats.items():
-            if _reader_for(name) is not type(self.reader):
+    def __init__(
+        self, files: Sequence[File], options: Options, partitions: Sequence[Partition] = ()
+    ) -> None:
+        self.files, self.options = files, options
+        self.formats = {file.name: format_of(file.name, file.start, options) for file in files}
+        first, kind = next(iter(self.formats.items()))
+        for path, other in self.formats.items():
+            if _READERS[other] != _READERS[kind]:
                 raise ValueError(
-                    f"{path} is {name}, but {first} is {self.formats[first]}. Convert them to one "
-                    "format first."
+                    f"{path} is {other}, but {first} is {kind}. Convert them to one format first."
                 )
-        for option in LAYOUT_OPTIONS:
-            if getattr(options, option) is not None and option not in self.reader.accepts:
+        module, name = _READERS[kind]
+        self.reader: Reader = getattr(import_module(f"batchline.files.{module}"), name)(options)
+        for option, value in vars(options).items():
+            if value is not None and option not in (*_FOR_ALL_FORMATS, *self.reader.accepts):
                 raise ValueError(
-                    f"{option}= does not apply to {first}, which is {self.formats[first]}. If it "
-                    "is in another format, pass format=."
+                    f"{option}= does not apply to {first}, which is {kind}. If it is in another "
+                    "format, pass format=."
                 )
-        if options.skip_rows is not None:
-            whole_number("skip_rows", options.skip_rows, minimum=0)
-        self.total_bytes = sum(map(os.path.getsize, self.paths))
+        self.reader.partitions = [*dict.fromkeys(key for keys in partitions for key in keys)]
+        self._partitions = {
+            key: _partition_values([keys.get(key) for keys in partitions], options.type_of(key))
+            for key in filter(options.wants, self.reader.partitions)
+        }
+
+    @classmethod
+    def of_paths(cls, paths: Path | Iterable[Path], options: Options) -> Self:
+        found = find_files(paths)
+        return cls([File(path) for path, _ in found], options, [keys for _, keys in found])
 
     def run(
         self,
@@ -63,31 +84,38 @@ class Scan:
 
     def _tables(self, progress: Callable[[int], object]) -> Iterator[Any]:
         names, verdict, done = None, None, 0
-        for path in self.paths:
-            for piece in self.reader.pieces(path):
+        for number, file in enumerate(self.files):
+            for piece in self.reader.pieces(file):
+                piece = piece._replace(table=self._with_partitions(piece.table, number))
                 if names is None:
                     names, verdict = piece.table.column_names, self.reader.verdict()
-                    self._look_for_partitions(names)
+                    self._look_for_lost_partitions(names)
                 # Once a type has changed, the rest of this pass only finds out what else does.
                 if verdict == self.reader.verdict():
                     yield self._apply_options(piece, names)
                 progress(done + piece.position)
-            done += os.path.getsize(path)
+            done += file.size
         if verdict == self.reader.verdict():  # else the early rows have yet to have their say
             self.reader.settle()
         if verdict != self.reader.verdict():
             raise _Revised
 
-    def _look_for_partitions(self, names: list[str]) -> None:
-        """Spark and pandas move a partition's column out of its files, into a folder's name."""
-        folders = {part for path in self.paths for part in os.path.dirname(path).split(os.sep)}
+    def _with_partitions(self, table: Any, number: int) -> Any:
+        if self._partitions and self.options.columns and not table.num_columns:
+            raise ValueError("columns= must name a column of the files, beside those of folders")
+        for key, values in self._partitions.items():
+            if key not in table.column_names:
+                table = table.append_column(key, pa.repeat(values[number], len(table)))
+        return table
+
+    def _look_for_lost_partitions(self, names: list[str]) -> None:
+        folders = {part for path in self.formats for part in os.path.dirname(path).split(os.sep)}
         keys = Counter(part.partition("=")[0] for part in folders if "=" in part)
         lost = sorted(key for key, count in keys.items() if count > 1 and key not in names)
         if lost and self.options.columns is None:
             self.reader.warnings["partitions"] = (
                 f"{excerpt(lost)} is only in the names of folders, and is not read as a column. "
-                "Table.from_arrow(pyarrow.parquet.read_table(folder)) has it. Or pass columns= to "
-                "confirm."
+                "Name the folder above them to get it, or pass columns= to confirm."
             )
 
     def _apply_options(self, piece: Piece, names: list[str]) -> Any:
@@ -103,27 +131,22 @@ class Scan:
         from batchline.files.casting import blank_out, convert, fill_in
 
         columns = []
-        for name, column in zip(table.column_names, table.columns, strict=True):
+        for field, column in zip(table.schema, table.columns, strict=True):
+            name = field.name
             if words := options.missing_in(name):
                 column = blank_out(column, words)
             if (wanted := options.type_of(name)) is not None:
                 column = convert(name, column, wanted, piece.where, options.decimal)
-            columns.append(column)
-        for number, name in enumerate(table.column_names):
-            if name in options.fill:
-                columns[number] = fill_in(name, columns[number], options.fill[name])
-        fields = [f.with_type(column.type) for f, column in zip(table.schema, columns, strict=True)]
-        return pa.Table.from_arrays(columns, schema=pa.schema(fields))
+            if options.fill and name in options.fill:
+                column = fill_in(name, column, options.fill[name])
+            columns.append((field.with_type(column.type), column))
+        return pa.table([data for _, data in columns], schema=pa.schema(f for f, _ in columns))
 
 
-def _reader_for(name: str) -> type[Reader]:
-    """Imports only what a format needs, so that opening an Arrow file is quick."""
-    if name in ("arrow", "parquet"):
-        from batchline.files.stored import Stored
+def _partition_values(texts: list[str | None], wanted: Any) -> Any:
+    """One key's value for each file. They are integers, if nothing is lost by that."""
+    from batchline.files.cells import INTEGER
 
-        return Stored
-    from batchline.files.delimited import Delimited
-    from batchline.files.json_lines import JsonLines
-    from batchline.files.text import Lines
-
-    return {"csv": Delimited, "tsv": Delimited, "jsonl": JsonLines, "text": Lines}[name]
+    cells = pa.array(texts, pa.string())
+    numbers = INTEGER.read(cells) if wanted is None else None
+    return cells if numbers is None else numbers

@@ -1,26 +1,20 @@
 """Formats that store their own types: Arrow, which is mapped, and Parquet, which is unpacked."""
 
-import errno
 import json
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from batchline.files.base import Options, Piece, Reader, excerpt, printable
-from batchline.sources.mapped import map_file
+from batchline.files.base import Options, Piece, Reader, excerpt
+from batchline.files.opening import File
+from batchline.sources.arrow_types import PART_BYTES, plain, plain_type
 
 VERSION_KEY = b"batchline.version"
-VERSION = 1
-PIECE_BYTES = 16 << 20
-ARROW_STREAM, PARQUET = b"\xff\xff\xff\xff", b"PAR1"
-_END_OF_STREAM = ARROW_STREAM + bytes(4)
-
-_Opened: TypeAlias = tuple[Any, Iterator[tuple[Any, float]]]
-"""A file's schema, and its record batches, each with the share of the file read so far."""
+VERSION = 2
+_ENDS_OF_STREAM = (b"\xff\xff\xff\xff\0\0\0\0", b"\0\0\0\0")  # the second is from before 2020
 
 
 class Stored(Reader):
@@ -28,103 +22,56 @@ class Stored(Reader):
         super().__init__(options)
         self._schema: Any = None
 
-    def pieces(self, path: str) -> Iterator[Piece]:
-        row = 0
-        for table, share in self._tables(path):
-            yield Piece(table, partial(_where, path, row), int(share * os.path.getsize(path)))
-            row += len(table)
+    def pieces(self, file: File) -> Iterator[Piece]:
+        if not file.size:
+            raise ValueError(f"{file.name} is empty")
+        try:
+            schema, batches = self._open(file)
+            name, index = _pandas_index(schema)
+            if name and len(index) != sum(len(batch) for batch, _ in self._open(file)[1]):
+                name = None
+            self._admit(file.name, schema.append(pa.field(name, pa.int64())) if name else schema)
+            row = 0
+            for table, share in _grouped(schema, batches):
+                if name:
+                    part = index[row : row + len(table)]
+                    table = table.append_column(name, [np.arange(part.start, part.stop, part.step)])
+                where = partial(_where, file.name, row)
+                yield Piece(self._conform(file.name, table), where, int(share * file.size))
+                row += len(table)
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            if getattr(error, "errno", None) or isinstance(error, MemoryError):
+                raise
+            raise ValueError(
+                f"{file.name} is cut short, damaged or in another format "
+                f"({excerpt(str(error), 200)}). Fetch or write it again."
+            ) from None
 
     def verdict(self) -> object:
         return self._schema
 
-    def _tables(self, path: str) -> Iterator[tuple[Any, float]]:
-        """The file's rows in the types that all files share, each with the share read so far."""
-        try:
-            with open(path, "rb") as file:
-                parquet = file.read(4) == PARQUET
-            schema, batches = self._open_parquet(path) if parquet else self._open_arrow(path)
-            self._admit(path, schema)
-            group, size = [], 0
-            for batch, share in batches:
-                batch.validate()
-                group.append(batch)
-                if (size := size + batch.get_total_buffer_size()) >= PIECE_BYTES:
-                    yield self._conform(path, pa.Table.from_batches(group)), share
-                    group, size = [], 0
-            yield self._conform(path, pa.Table.from_batches(group, None if group else schema)), 1
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            if getattr(error, "errno", None) == errno.EMFILE:
-                error.add_note("Each mapped file stays open. Raise ulimit -n, or join the files.")
-            if getattr(error, "errno", None) or isinstance(error, MemoryError):
-                raise
-            raise ValueError(
-                f"{path} is cut short, damaged or in another format ({printable(error)[:200]}). "
-                "Fetch or write it again."
-            ) from None
+    def _open(self, file: File) -> tuple[Any, Iterator[tuple[Any, float]]]:
+        """A file's schema, and its record batches, each with the share of the file read so far."""
+        if file.start.startswith(b"PAR1"):
+            from batchline.files.parquet import Parquet
 
-    def _open_arrow(self, path: str) -> _Opened:
-        if path not in self.mapped:
-            if not os.path.getsize(path):
-                raise ValueError(f"{path} is empty")
-            self.mapped[path] = map_file(path)
-        data = pa.py_buffer(self.mapped[path])
-        self.detected[path] = {}
-        if data[:4].to_pybytes() != ARROW_STREAM:
-            file = pa.ipc.open_file(data)
-            count = self.detected[path]["record_batches"] = file.num_record_batches
-            return _with_index(
-                (file.schema, ((file.get_batch(i), (i + 1) / count) for i in range(count))),
-                lambda: sum(len(file.get_batch(i)) for i in range(count)),
-            )
-        source = pa.BufferReader(data)
-        stream = pa.ipc.open_stream(source)
-
-        def batches() -> Iterator[tuple[Any, float]]:
-            end = source.tell()
-            for batch in stream:
-                end = source.tell()
-                yield batch, end / data.size
-            if data[end:].to_pybytes() != _END_OF_STREAM:  # pyarrow takes any end for the end
-                raise pa.ArrowInvalid("the stream lacks its end marker")
-
-        return _with_index(
-            (stream.schema, batches()), lambda: sum(map(len, pa.ipc.open_stream(data)))
-        )
-
-    def _open_parquet(self, path: str) -> _Opened:
-        from pyarrow import parquet
-
-        file = parquet.ParquetFile(
-            pa.OSFile(path),
-            pre_buffer=False,
-            buffer_size=1 << 20,
-            page_checksum_verification=True,
-            coerce_int96_timestamp_unit="us",  # in ns, Spark's 9999-12-31 would wrap around
-        )
-        names = [name for name in file.schema_arrow.names if self.options.wants(name)]
-        groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
-        self.detected[path] = {"row_groups": len(groups)}
-        total = file.metadata.num_rows
-        # Packed values may unpack to many times their size.
-        size = min(PIECE_BYTES * total // (4 * sum(g.total_byte_size for g in groups) + 1), 1 << 14)
-
-        def batches() -> Iterator[tuple[Any, float]]:
-            done = 0
-            with file:
-                for batch in file.iter_batches(max(size, 1), columns=names) if total else ():
-                    done += len(batch)
-                    yield batch, done / total
-            if done != total:
-                raise pa.ArrowInvalid(f"it has {done:,} of its {total:,} rows")
-
-        return _with_index((file.schema_arrow, batches()), lambda: total)
+            parquet = Parquet(file, self.options.wants)
+            self.note(file, {"row_groups": len(parquet.groups)})
+            return parquet.schema, parquet.batches()
+        if file.start.startswith(b"ARROW1"):
+            arrow = pa.ipc.open_file(file.buffer())
+            self.note(file, {"record_batches": (count := arrow.num_record_batches)})
+            return arrow.schema, ((arrow.get_batch(i), (i + 1) / count) for i in range(count))
+        self.note(file, {})
+        stream = pa.ipc.open_stream(source := pa.BufferReader(file.buffer()))
+        return stream.schema, _whole_stream(stream, source)
 
     def _admit(self, path: str, schema: Any) -> None:
         """Check a file's schema, and widen the shared one to hold it."""
         version = (schema.metadata or {}).get(VERSION_KEY, b"1")
         if not version.isdigit() or int(version) > VERSION:
             raise ValueError(
-                f"{path} is in version {printable(version.decode(errors='replace'))} of the stored "
+                f"{path} is in version {excerpt(version)[2:-1]} of the stored "
                 f"format, and this batchline reads up to {VERSION}. Upgrade batchline."
             )
         if len({*schema.names}) < len(schema):
@@ -142,53 +89,65 @@ class Stored(Reader):
     def _conform(self, path: str, table: Any) -> Any:
         columns = [table[name] for name in self._schema.names]
         try:
-            for number, kind in enumerate(self._schema.types):
-                if columns[number].type != kind:
-                    from batchline.files.casting import as_plain
-
-                    columns[number] = as_plain(columns[number])
+            pairs = zip(columns, self._schema.types, strict=True)
+            columns = [column if column.type == kind else plain(column) for column, kind in pairs]
             return pa.Table.from_arrays(columns, schema=self._schema)  # casts, and checks
         except pa.ArrowException as error:
             raise _other_types(path, error) from None
 
 
-def _with_index(opened: _Opened, count_rows: Callable[[], int]) -> _Opened:
-    """Adds a named pandas index that counts evenly, since only the metadata holds such a one."""
-    schema, batches = opened
+def _whole_stream(stream: Any, source: Any) -> Iterator[tuple[Any, float]]:
+    end = source.tell()
+    for batch in stream:
+        end = source.tell()
+        yield batch, end / source.size()
+    if source.read_at(9, end) not in _ENDS_OF_STREAM:  # pyarrow takes any end for the end
+        raise pa.ArrowInvalid(
+            "the stream lacks its end marker; if its writer only left that out, "
+            "Table.from_arrow(pyarrow.ipc.open_stream(path)) reads it"
+        )
+
+
+def _grouped(schema: Any, batches: Iterator[tuple[Any, float]]) -> Iterator[tuple[Any, float]]:
+    group, size = [], 0
+    for batch, share in batches:
+        batch.validate()
+        group.append(batch)
+        if (size := size + batch.get_total_buffer_size()) >= PART_BYTES:
+            yield pa.Table.from_batches(group), share
+            group, size = [], 0
+    yield pa.Table.from_batches(group, None if group else schema), 1
+
+
+def _pandas_index(schema: Any) -> tuple[str | None, range]:
+    """A named pandas index that counts evenly is held by the metadata alone."""
     try:
         (index,) = json.loads(schema.metadata[b"pandas"])["index_columns"]
         name, values = index["name"], range(index["start"], index["stop"], index["step"])
     except (ValueError, LookupError, TypeError):
-        return opened
-    if not isinstance(name, str) or name in schema.names or len(values) != count_rows():
-        return opened
-
-    def indexed() -> Iterator[tuple[Any, float]]:
-        row = 0
-        for batch, share in batches:
-            part, row = values[row : row + len(batch)], row + len(batch)
-            column = pa.array(np.arange(part.start, part.stop, part.step))
-            yield batch.append_column(name, column), share
-
-    return schema.append(pa.field(name, pa.int64())), indexed()
+        return None, range(0)
+    return name if isinstance(name, str) and name not in schema.names else None, values
 
 
 def _unified(*schemas: Any) -> Any:
-    """A schema that holds both. Where their layouts differ, as text's may, the plain one."""
-    from batchline.files.casting import plain_type
+    """A schema that holds both. Where their layouts or zones differ, the plain one or UTC."""
 
-    def plain(field: Any) -> Any:
-        same = all(schema.field(field.name).type == field.type for schema in schemas)
-        return field if same else field.with_type(plain_type(field.type))
+    def shared(field: Any) -> Any:
+        if all(schema.field(field.name).type == field.type for schema in schemas):
+            return field
+        kind = plain_type(field.type)
+        return field.with_type(
+            pa.timestamp(kind.unit, "UTC") if getattr(kind, "tz", None) else kind
+        )
 
-    plains = [pa.schema(map(plain, schema)) for schema in schemas]
+    plains = [pa.schema(map(shared, schema)) for schema in schemas]
     return pa.unify_schemas(plains, promote_options="permissive")
 
 
 def _other_types(path: str, error: Exception) -> ValueError:
     return ValueError(
-        f"{path} differs from the other files in a column's type ({printable(error)[:200]}). "
-        "Convert it, or leave the column out with columns=."
+        f"{path} differs from the other files in a column's type "
+        f"({excerpt(str(error), 200)}). Convert it, or leave the column out with columns=."
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from batchline.files.casting import as_plain, is_text, plain_type
 from batchline.kernels import Array
 from batchline.samplers.bucket import BucketSampler
-from batchline.sources.arrow import is_list
+from batchline.sources.arrow_types import is_json, is_list, is_text, plain_parts
 
 FIRST_ROWS = 3
 HISTOGRAM_BINS = 8
@@ -23,7 +23,7 @@ def summarise(tables: Iterator[Any], batch_size: int) -> dict[str, Any]:
     """The number of rows, the first few, and each column's type, gaps and lengths."""
     rows, first_rows, missing = 0, list[Any](), Counter[str]()
     lengths: dict[str, Counter[int]] = {}
-    for table in tables:
+    for table in chain.from_iterable(map(plain_parts, tables)):
         table.validate(full=True)
         rows += len(table)
         first_rows += _rows(table.slice(0, FIRST_ROWS - len(first_rows)))
@@ -49,7 +49,8 @@ def _rows(table: Any) -> Any:
 
 
 def _name(kind: Any) -> str:
-    kind = plain_type(kind)
+    if is_json(kind):
+        return "JSON"
     if is_list(kind):
         return f"list of {_name(kind.value_type)}"
     if types.is_fixed_size_list(kind):
@@ -64,8 +65,8 @@ def _name(kind: Any) -> str:
 def _lengths(column: Any) -> Any:
     if is_list(column.type):
         return pc.list_value_length(column)
-    if is_text(plain_type(column.type)):
-        return pc.count_substring_regex(as_plain(column), r"\S+")
+    if is_text(column.type):
+        return pc.count_substring_regex(column, r"\S+")
     return None
 
 

@@ -1,36 +1,37 @@
-"""Text files, in any encoding and gzipped or not, as blocks of whole lines in UTF-8."""
+"""Text in any encoding, as blocks of UTF-8."""
 
 import codecs
-import gzip
-import zlib
-from collections.abc import Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import pyarrow as pa
 
-from batchline.files.base import Piece, Reader
-from batchline.files.encodings import announced_encoding, has_utf8, legacy_encoding
+from batchline.files.base import excerpt
+from batchline.files.opening import File
 
 BLOCK_BYTES = 2 << 20
 MAX_ROW_BYTES = 64 << 20
+Limit: TypeAlias = tuple[int, str, str]
+"""A number of bytes, what may not exceed it, and the remedy."""
+_LONG_ROW = "Look for a quote that never closes or for missing line ends, or in JSON pass field="
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it, or use gzip",
-    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
-    b"BZh91AY&SY": "compressed with bzip2. Unpack it, or use gzip",
+    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip, zstd or bzip2",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with git lfs pull",
 }
+# On a few words, one encoding looks as good as another. So the rarer ones have to be evident.
+_USUAL = ("cp1252", "gb18030")
+_RARER = ("cp1251", "cp1253", "cp932", "euc-jp", "cp949", "big5")
+_WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
 class Block(NamedTuple):
-    """Whole lines, the last one included with its line end."""
+    """A stretch of a file's text."""
 
     data: bytes
     line: int
-    """The number of the first, from 1."""
+    """The number of its first line, from 1."""
     position: int
     """How many bytes of the file have been read."""
 
@@ -38,54 +39,61 @@ class Block(NamedTuple):
         return self.line + count_lines(self.data[:offset])
 
     def after(self, offset: int) -> "Block":
-        """The lines from `offset` on."""
+        """The text from `offset` on."""
         return Block(self.data[offset:], self.line_at(offset), self.position)
 
 
-class TextFile:
-    """A text file. Its `encoding` and `gzipped` are known once it has been read."""
+_NOTHING = Block(b"", 1, 0)
 
-    def __init__(self, path: str, encoding: str | None) -> None:
-        self.path, self._given = path, encoding and codecs.lookup(encoding).name
-        self.encoding, self.gzipped = self._given, False
-        self.scale = 1
+
+class TextFile:
+    """A file's text. Its `encoding` stays None for as long as all of it has been ASCII."""
+
+    def __init__(self, file: File, encoding: str | None) -> None:
+        self.file, self.path = file, file.name
+        self.encoding = encoding and codecs.lookup(encoding).name
+        self.warning = ""
+        """Names the encoding, if that is a guess."""
+        self._lines = self.scale = 1
         """Later blocks are this many times the usual size."""
 
     def detected(self) -> dict[str, Any]:
-        return {"encoding": self.encoding or "utf-8", "gzipped": self.gzipped}
+        codec = self.file.compression
+        found = {"encoding": self.encoding or "utf-8", "gzipped": codec == "gzip"}
+        return found if codec in (None, "gzip") else {**found, "compression": codec}
 
-    def blocks(self) -> Iterator[Block]:
-        """The whole file, in at least one block."""
-        self.encoding, line, rest, only_cr = self._given, 1, b"", None
+    def chunks(self) -> Iterator[Block]:
+        """The whole text, in blocks that may end within a line."""
+        line, decoder, only_cr = 1, None, None
         try:
-            for data, position, last in self._chunks():
-                if only_cr is None:  # no line has ended yet
-                    data, rest = rest + data, b""
-                    if b"\n" in data or b"\r" in data[:-1] or last:
-                        only_cr = b"\n" not in data and b"\r" in data
+            for number, (data, position) in enumerate(self.file.unpack(self._block_bytes)):
+                for magic, what in () if number else _NOT_TEXT.items():
+                    if data.startswith(magic):
+                        raise ValueError(f"{self.path} is {what}.")
+                if not self.encoding and (not data.isascii() or (not number and _has_zeros(data))):
+                    self._detect(data, line)
+                elif self.warning and self.encoding == "cp1252" and _is_utf8(data):
+                    raise UnicodeError  # cp1252 would make letters of it
+                data = data if number else data.removeprefix(codecs.BOM_UTF8)
+                if self.encoding:
+                    decoder = decoder or codecs.getincrementaldecoder(self.encoding)()
+                    text = decoder.decode(data)
+                    data = data if self.encoding == "utf-8" else text.encode()
+                data = data if number else data.removeprefix(codecs.BOM_UTF8)
+                if only_cr is None and (b"\n" in data or b"\r" in data[:-1]):
+                    only_cr = b"\n" not in data
                 if only_cr:
                     data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-                if last:
-                    data, rest = (rest + data).removesuffix(b"\x1a"), b""  # DOS ends files so
-                    if data.endswith(bytes(16)):
-                        raise ValueError(
-                            f"{self.path}, line {line}: the file ends in zero bytes, as a tar "
-                            "archive or an unfinished copy does. Unpack it, or fetch it again."
-                        )
-                if last and data and not data.endswith(b"\n"):
-                    data += b"\n"
-                end = data.rfind(b"\n") + 1
-                self.check_row(len(rest) + (data.find(b"\n") if end else len(data)), line)
-                if not end:
-                    rest += data
-                    continue
-                block = Block(self._as_utf8(rest + memoryview(data)[:end], line), line, position)
-                yield block
-                line, rest = line + count_lines(block.data), data[end:]
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                yield Block(data, line, position)
+                line = self._lines = line + count_lines(data)
+            if decoder:
+                decoder.decode(b"", True)
+        except OSError as error:
+            if error.errno:
+                raise
             raise ValueError(
-                f"{self.path}, line {line} or later: the gzip data is cut short or damaged "
-                f"({error}). Fetch the file again."
+                f"{self.path}, line {line} or later: the {self.file.compression} data is cut short "
+                f"or damaged ({error}). Fetch the file again."
             ) from None
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):
@@ -94,96 +102,87 @@ class TextFile:
                 f"{self.path}, line {line}: this is not valid {self.encoding}. The file is "
                 "damaged or cut short, or encoding= must name another encoding."
             ) from None
-        if line == 1:
+
+    def blocks(self, chunks: Iterable[Block] | None = None) -> Iterator[Block]:
+        """The text of `chunks`, by default all, in blocks of whole lines with their line ends."""
+        rest = yield from self.recut(chunks or self.chunks(), lambda data: data.rfind(b"\n") + 1)
+        if rest.data.endswith(bytes(16)):
+            raise ValueError(
+                f"{self.path}, line {rest.line}: the file ends in zero bytes, as a tar archive or "
+                "an unfinished copy does. Unpack it, or fetch it again."
+            )
+        if data := rest.data.removesuffix(b"\x1a"):  # DOS ends files so
+            yield rest._replace(data=data + b"\n")
+        elif self._lines == 1:
             raise ValueError(f"{self.path} is empty")
 
-    def check_row(self, size: int, line: int) -> None:
-        if size > MAX_ROW_BYTES:
+    def recut(
+        self, blocks: Iterable[Block], end_of: Callable[[bytes], int], limit: Limit | None = None
+    ) -> Generator[Block, None, Block]:
+        """`blocks`, cut again so that each ends where `end_of` says. Returns what is left over."""
+        rest = _NOTHING
+        for block in blocks:
+            if rest.data:
+                size = len(rest.data) + len(block.data.partition(b"\n")[0])
+                self.check_row(size, rest.line, limit)
+                block = Block(rest.data + block.data, rest.line, block.position)
+            end = end_of(block.data)
+            yield block._replace(data=block.data[:end])
+            rest = block.after(end) if end < len(block.data) else _NOTHING
+        return rest
+
+    def check_row(self, size: int, line: int, limit: Limit | None = None) -> None:
+        most, what, remedy = limit or (MAX_ROW_BYTES, "this row", _LONG_ROW)
+        if size > most:
             raise ValueError(
-                f"{self.path}, line {line}: this row is over the limit of {MAX_ROW_BYTES >> 20} "
-                "MiB. Look for a quote that never closes, or for missing line ends."
+                f"{self.path}, line {line}: {what} is over the limit of {most >> 20} MiB. {remedy}."
             )
 
-    def _chunks(self) -> Iterator[tuple[bytes, int, bool]]:
-        """Unpacked bytes in which a newline is one byte, the position, and whether they end."""
-        with open(self.path, "rb") as file:
-            self.gzipped = file.peek(2).startswith(b"\x1f\x8b")
-            read = (gzip.GzipFile(fileobj=file) if self.gzipped else file).read
-            data = read(max(BLOCK_BYTES, 4))
-            for magic, what in _NOT_TEXT.items():
-                if data.startswith(magic):
-                    raise ValueError(f"{self.path} is {what}.")
-            self.encoding = self._given or announced_encoding(data)
-            decoder = codecs.getincrementaldecoder(self.encoding or "utf-8")()
-            first = True
-            while True:
-                last = not data
-                if self._is_wide():
-                    data = decoder.decode(data, last).encode()
-                yield data.removeprefix(codecs.BOM_UTF8) if first else data, file.tell(), last
-                if last:
-                    return
-                data, first = read(BLOCK_BYTES * self.scale), False
+    def _block_bytes(self) -> int:
+        return BLOCK_BYTES * self.scale
 
-    def _is_wide(self) -> bool:
-        return (self.encoding or "").startswith(("utf-16", "utf-32"))
+    def _detect(self, data: bytes, line: int) -> None:
+        self.encoding = "utf-8"
+        if _is_utf8(data) and not _has_zeros(data):
+            return
+        import chardet
 
-    def _as_utf8(self, data: bytes, line: int) -> bytes:
-        """The encoding stays open for as long as the file is ASCII, which all candidates share."""
-        if self._is_wide() or (self._given is None and data.isascii()):
-            return data
-        if self.encoding in (None, "utf-8") and _is_utf8(data):
-            self.encoding = "utf-8"
-            return data
-        if self.encoding is None:
-            self.encoding = "utf-8" if has_utf8(data) else legacy_encoding(data)
-        elif self._given is None and self.encoding == "cp1252" and has_utf8(data):
-            raise UnicodeError
-        if self.encoding is None:
-            line += data.count(b"\n", 0, int((np.frombuffer(data, np.uint8) > 127).argmax()))
-            raise ValueError(
-                f"{self.path}, line {line}: this is not UTF-8, and its encoding is unclear. Name "
-                "it with encoding=, such as 'cp1252', 'cp1251', 'gbk', 'big5', 'cp932' or 'cp949'."
+        words = [word for word in data.split() if not word.isascii()]
+        guesses = chardet.detect_all(
+            data[: len(data) // 4 * 4] if _has_zeros(data) else b" ".join(words),
+            ignore_threshold=True,
+            compat_names=False,
+            include_encodings=_USUAL + _RARER + _WIDE,
+        )
+        evident = chardet.MINIMUM_THRESHOLD
+        names = (
+            g["encoding"] for g in guesses if g["encoding"] in _USUAL or g["confidence"] > evident
+        )
+        name = codecs.lookup(next(names, None) or "cp1252").name
+        if name in _WIDE or (words and not _is_utf8(data)):
+            self.encoding = name
+        if self.encoding not in ("utf-8", *_WIDE):
+            line += count_lines(data[: data.find(words[0])])
+            self.warning = (
+                f"{self.path}, line {line}: this is not UTF-8, and is read as {name}, which gives "
+                f"{excerpt(b' '.join(words[:9]).decode(name, 'replace'))}. Confirm that with "
+                f"encoding={name!r}, or name another."
             )
-        return data.decode(self.encoding).encode()
 
 
 def count_lines(data: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
 
+def _has_zeros(data: bytes) -> bool:
+    """UTF-16 has them, and may yet be valid as UTF-8."""
+    return b"\0" in data[:1024]
+
+
 def _is_utf8(data: bytes) -> bool:
-    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
-    try:
-        pa.LargeStringArray.from_buffers(1, offsets, pa.py_buffer(data)).validate(full=True)
-    except pa.ArrowInvalid:
+    """Whether most of what is not ASCII is UTF-8. If some is not, the file is damaged."""
+    if data.isascii():
         return False
-    return True
-
-
-class Lines(Reader):
-    """Plain text: a row for each line. Only the blank lines that end a file are left out."""
-
-    accepts = ("names", "encoding")
-
-    def pieces(self, path: str) -> Iterator[Piece]:
-        names = [*(self.options.names or ["text"])]
-        if len(names) != 1:
-            raise ValueError(f"plain text has one column, not {len(names)}. Pass format='csv'.")
-        self.check_columns(path, path, names)
-        file, blanks = TextFile(path, self.options.encoding), list[bytes]()
-        for block in file.blocks():
-            first = block.line - len(blanks)
-            lines = blanks + block.data.replace(b"\r\n", b"\n").split(b"\n")[:-1]
-            end = len(lines)
-            while end > len(blanks) and not lines[end - 1].strip():
-                end -= 1
-            end = end if end > len(blanks) else 0
-            table = pa.table([pa.array(lines[:end], pa.large_string())], names)
-            blanks = lines[end:]
-            yield Piece(table, partial(_where, path, first), block.position)
-        self.detected[path] = file.detected()
-
-
-def _where(path: str, first: int, row: int) -> str:
-    return f"{path}, line {first + row}"
+    text = data.decode(errors="replace")
+    bad = "\ufffd" in text and text.count("\ufffd") - data.count("\ufffd".encode())
+    return not bad or 2 * bad <= len(text) - len(text.encode("ascii", "ignore"))

@@ -1,6 +1,7 @@
 """Arrow data as columns, left where it is: in memory, or in a mapped file."""
 
 import json
+import math
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -12,7 +13,18 @@ from pyarrow import types
 
 from batchline.errors import warn
 from batchline.kernels import Array, Indices
-from batchline.sources.arrow_columns import Bits, Mappings, Nullable, Objects
+from batchline.sources.arrow_columns import Bits, Coded, Mappings, Nullable, Objects
+from batchline.sources.arrow_types import (
+    as_dictionary,
+    fixed_lists_of,
+    is_coded,
+    is_json,
+    is_list,
+    is_list_view,
+    plain,
+    plain_type,
+    with_items,
+)
 from batchline.sources.base import Source
 from batchline.sources.buffer import Buffer
 from batchline.sources.dense import Dense
@@ -74,60 +86,100 @@ def table_columns(
         if count > 1:
             raise ValueError(f"{count} columns are named {name!r}. Rename all but one.")
     mappings, ragged, columns = Mappings(files or ()), ragged or {}, {}
+    lacking: list[tuple[str, int]] = []
     for field, data in zip(table.schema, table.columns, strict=True):
         chunks = [chunk for chunk in data.chunks if len(chunk)] or [pa.nulls(0, field.type)]
-        columns[field.name] = _column(field, chunks, mappings, ragged.get(field.name, {}))
+        columns[field.name] = _column(field, chunks, mappings, ragged.get(field.name, {}), lacking)
     for name in ragged:
         if not isinstance(columns.get(name), Ragged):
             raise ValueError(f"ragged= names {name!r}, which is not a column of lists of numbers")
+    if lacking:
+        (name, count), *others = lacking
+        more = f", and {len(others):,} more columns lack some" * bool(others)
+        warn(f"Column {name!r} lacks a list in {count:,} of its rows{more}. They read as empty.")
     return columns
 
 
-def is_list(kind: Any) -> bool:
-    """Whether rows of this Arrow type are lists of varying length."""
-    return bool(types.is_list(kind) or types.is_large_list(kind))
-
-
-def _column(field: Any, chunks: list[Any], mappings: Mappings, options: Any) -> Source | Columns:
-    chunks = [_plain(chunk, bool(mappings)) for chunk in chunks]
+def _column(
+    field: Any, chunks: list[Any], mappings: Mappings, options: Any, lacking: list[tuple[str, int]]
+) -> Source | Columns:
+    """One column. The name and the number of gaps of each `Ragged` with any go into `lacking`."""
     kind = chunks[0].type
-    if kind in _TEXT or kind in _BINARY:
-        text = Buffer([mappings.view(chunk.buffers()[2]) for chunk in chunks])
-        offsets = [_offsets(chunk, mappings) for chunk in chunks]
-        return Strings(text, offsets, kind in _BINARY, _present(chunks, mappings))
+    if is_coded(kind) and plain_type(kind) in _TEXT + _BINARY:
+        return _coded([*map(as_dictionary, chunks)], mappings)
+    if not mappings and (types.is_string_view(kind) or types.is_binary_view(kind)):
+        chunks = [*map(plain, chunks)]  # a mapped file's text is never copied
+    chunks = [*map(_unwrapped, chunks)]
+    kind = chunks[0].type
+    if kind in _TEXT + _BINARY:
+        return _strings(chunks, mappings)
     if types.is_struct(kind) and 0 < kind.num_fields == len({child.name for child in kind}):
         parts = zip(kind, zip(*(chunk.flatten() for chunk in chunks), strict=True), strict=True)
-        return {child.name: _column(child, [*data], mappings, {}) for child, data in parts}
+        return {child.name: _column(child, [*data], mappings, {}, lacking) for child, data in parts}
     column = (
         _ragged(field, chunks, mappings, options) if is_list(kind) else _dense(chunks, mappings)
     )
+    if isinstance(column, Ragged) and (count := sum(chunk.null_count for chunk in chunks)):
+        lacking.append((field.name, count))
     return Objects(chunks, mappings) if column is None else column
 
 
-def _plain(chunk: Any, mapped: bool) -> Any:
-    """`chunk` in a layout that the kernel reads, unless that would copy a mapped file's text."""
+def _unwrapped(chunk: Any) -> Any:
+    """`chunk`, with its outermost level in a layout that the kernel reads, if there is one."""
     kind = chunk.type
-    if isinstance(kind, pa.BaseExtensionType):
-        shape = getattr(kind, "shape", None)  # Arrow's tensors, and Hugging Face's arrays
-        if getattr(kind, "permutation", None) not in (None, list(range(len(shape or ())))):
-            raise TypeError(f"the axes of {kind} are permuted. Store it in C order.")
-        chunk = chunk.storage
-        if shape and None not in shape and not chunk.null_count:
-            rows, values = len(chunk), chunk
-            while hasattr(values.type, "value_type"):
-                values = values.flatten()
-            for size in reversed(shape):
-                values = pa.FixedSizeListArray.from_arrays(values, size)
-            return values if len(values) == rows else chunk
-    elif types.is_dictionary(kind) and not (mapped and _dtype(kind.value_type) is None):
-        if types.is_string_view(kind.value_type):
-            chunk = chunk.cast(pa.dictionary(kind.index_type, pa.large_string()))
-        return chunk.dictionary_decode()
-    elif types.is_string_view(kind) and not mapped:
-        return chunk.cast(pa.large_string())
-    elif types.is_binary_view(kind) and not mapped:
-        return chunk.cast(pa.large_binary())
-    return chunk
+    if is_coded(kind) and plain_type(kind) not in _TEXT + _BINARY:
+        return _unwrapped(plain(chunk))
+    if is_list_view(kind):
+        return with_items(chunk, lambda items: items)
+    if not isinstance(kind, pa.BaseExtensionType) or is_json(kind):
+        return chunk
+    if kind == pa.bool8():
+        return chunk.storage.cast(pa.bool_())
+    shape = getattr(kind, "shape", None)  # Arrow's tensors, and Hugging Face's arrays
+    if getattr(kind, "permutation", None) not in (None, list(range(len(shape or ())))):
+        raise TypeError(f"the axes of {kind} are permuted. Store it in C order.")
+    return _shaped(chunk.storage, shape) if shape and None not in shape else chunk.storage
+
+
+def _shaped(storage: Any, shape: list[int]) -> Any:
+    """The storage of tensors, flat or nested, with a fixed-size list for each axis."""
+    rows, size, values = len(storage), math.prod(shape), storage
+    present = storage.is_valid().to_numpy(zero_copy_only=False) if storage.null_count else None
+    if types.is_fixed_size_list(storage.type) and storage.type.list_size == size:
+        values = storage.values.slice(storage.offset * size, rows * size)
+    while is_list(values.type) or types.is_fixed_size_list(values.type):
+        values = values.flatten()
+    if present is not None and len(values) == present.sum() * size:  # a missing row has no values
+        held = present.repeat(size)
+        values = values.take(pa.array(held.cumsum() - 1, mask=~held))
+    if len(values) != rows * size:
+        return storage
+    for axis in reversed(range(len(shape))):
+        count = rows * math.prod(shape[:axis])
+        values = fixed_lists_of(values, count, shape[axis], None if axis else present)
+    return values
+
+
+def _strings(chunks: list[Any], mappings: Mappings) -> Strings:
+    text = Buffer([mappings.view(chunk.buffers()[2]) for chunk in chunks])
+    offsets = [_offsets(chunk, mappings) for chunk in chunks]
+    return Strings(text, offsets, chunks[0].type in _BINARY, _present(chunks, mappings))
+
+
+def _coded(chunks: list[Any], mappings: Mappings) -> Coded:
+    # The chunks of a file mostly share one dictionary, which then serves them all.
+    places = [_place(chunk.dictionary) for chunk in chunks]
+    distinct = dict(zip(places, (chunk.dictionary for chunk in chunks), strict=True))
+    parts = [part if part.type in _TEXT + _BINARY else plain(part) for part in distinct.values()]
+    ends = dict(zip(distinct, np.cumsum([*map(len, parts)]), strict=True))
+    spans = np.array([(ends[place] - len(distinct[place]), ends[place]) for place in places])
+    codes = [chunk.indices for chunk in chunks]
+    stored = Buffer([_numbers(part, part.type.to_pandas_dtype(), mappings) for part in codes])
+    return Coded(_strings(parts, mappings), stored, spans, _present(codes, mappings))
+
+
+def _place(array: Any) -> tuple[Any, ...]:
+    return array.offset, len(array), *(part.address for part in array.buffers() if part)
 
 
 def _dense(chunks: list[Any], mappings: Mappings) -> Source | None:
@@ -145,12 +197,12 @@ def _dense(chunks: list[Any], mappings: Mappings) -> Source | None:
 
 
 def _ragged(field: Any, chunks: list[Any], mappings: Mappings, options: Any) -> Source | None:
+    # A missing row may still span some values, and so may the rows outside a slice.
+    if any(chunk.null_count for chunk in chunks):
+        chunks = [with_items(chunk, lambda items: items) for chunk in chunks]
     offsets = [_offsets(chunk, mappings) for chunk in chunks]
-    steps = [chunk.values for chunk in chunks]
-    if any(chunk.null_count for chunk in chunks):  # a missing row may still span some values
-        steps = [chunk.flatten() for chunk in chunks]
-        lengths = [chunk.value_lengths().fill_null(0).to_numpy() for chunk in chunks]
-        offsets = [np.concatenate([[0], np.cumsum(part, dtype=np.int64)]) for part in lengths]
+    steps = [chunk.values[at[0] : at[-1]] for chunk, at in zip(chunks, offsets, strict=True)]
+    offsets = [at - at[0] if at[0] else at for at in offsets]
     if types.is_null(steps[0].type) and not any(map(len, steps)):
         steps = [part.cast(pa.int64()) for part in steps]
     stored = json.loads((field.metadata or {}).get(PADDING_KEY, "{}"))
@@ -165,8 +217,6 @@ def _ragged(field: Any, chunks: list[Any], mappings: Mappings, options: Any) -> 
                 f"hold. Convert it with types={{{field.name!r}: list[numpy.{np.dtype(dtype)}]}}."
             )
         values = Buffer(values.chunks, dtype)
-    if missing := sum(chunk.null_count for chunk in chunks):
-        warn(f"Column {field.name!r} lacks a list in {missing:,} of its rows. They read as empty.")
     return Ragged._from_chunks(values, offsets, **options)
 
 
@@ -176,14 +226,14 @@ def _buffer(chunks: list[Any], mappings: Mappings, inner: bool = False) -> Buffe
     Gaps in the outermost level are the caller's concern, unless that level is itself `inner`.
     """
     shape: list[int] = []
-    leaves = chunks
+    leaves = [*map(_unwrapped, chunks)]
     while is_list(leaves[0].type) or types.is_fixed_size_list(leaves[0].type):
         if (width := _width(leaves, mappings)) is None:
             return None
-        if (inner or shape) and any(leaf.null_count for leaf in leaves):
+        if (inner or shape) and any(_lacks_lists(chunk, len(shape)) for chunk in chunks):
             return None
         shape.append(width)
-        leaves = [_items(leaf, width, mappings) for leaf in leaves]
+        leaves = [_unwrapped(_items(leaf, width, mappings)) for leaf in leaves]
     kind = leaves[0].type
     if (dtype := _dtype(kind)) is None:
         return None
@@ -195,12 +245,20 @@ def _buffer(chunks: list[Any], mappings: Mappings, inner: bool = False) -> Buffe
         arrays = [leaf.to_numpy(zero_copy_only=False).astype(dtype, copy=False) for leaf in leaves]
     else:
         held = dtype if kind.byte_width == dtype.itemsize else np.int32
-        arrays = [
-            mappings.view(leaf.buffers()[1], held)[leaf.offset : leaf.offset + len(leaf)]
-            for leaf in leaves
-        ]
+        arrays = [_numbers(leaf, held, mappings) for leaf in leaves]
     pairs = zip(arrays, chunks, strict=True)
     return Buffer([array.reshape(len(chunk), *shape) for array, chunk in pairs], dtype)
+
+
+def _numbers(chunk: Any, dtype: Any, mappings: Mappings) -> Array:
+    return mappings.view(chunk.buffers()[1], dtype)[chunk.offset : chunk.offset + len(chunk)]
+
+
+def _lacks_lists(chunk: Any, depth: int) -> bool:
+    """Whether a list is missing `depth` levels down. What lies under a missing row is no list."""
+    for _ in range(depth):
+        chunk = _unwrapped(chunk).flatten()
+    return bool(_unwrapped(chunk).null_count)
 
 
 def _width(chunks: list[Any], mappings: Mappings) -> int | None:
@@ -243,7 +301,7 @@ def _dtype(kind: Any) -> np.dtype[Any] | None:
 def _fits_float(chunk: Any) -> bool:
     """Whether float64, which has NaN for a gap, holds these values exactly."""
     while types.is_fixed_size_list(chunk.type):
-        chunk = chunk.flatten()
+        chunk = _unwrapped(chunk.flatten())
     if chunk.type not in (pa.int64(), pa.uint64()):
         return True
     import pyarrow.compute as pc

@@ -1,6 +1,7 @@
-"""Columns for what Arrow stores and a NumPy array cannot: bits, gaps and nested values."""
+"""Columns for what Arrow stores and a NumPy array cannot: bits, gaps, codes and nested values."""
 
 import bisect
+import json
 import operator
 import pickle
 from collections.abc import Iterable, Sequence
@@ -10,9 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from batchline.kernels import Array, Indices, checked_rows
+from batchline.sources.arrow_types import holds, is_json
 from batchline.sources.base import Column, Source, Work
 from batchline.sources.buffer import Buffer
 from batchline.sources.mapped import by_reference
+from batchline.sources.strings import Strings
 
 
 class Mappings:
@@ -78,6 +81,36 @@ class Nullable(Column):
         return Work.GATHER
 
 
+class Coded(Column):
+    """Text as codes into a dictionary. Those of chunk `i` count within `spans[i]` of `entries`."""
+
+    def __init__(self, entries: Strings, codes: Buffer, spans: Array, present: Bits | None) -> None:
+        self._entries, self._codes, self._spans, self._present = entries, codes, spans, present
+        self._ends = np.cumsum([*map(len, codes.chunks)])
+        self.binary = entries.binary
+
+    def __len__(self) -> int:
+        return len(self._codes)
+
+    def take(self, indices: Indices) -> list[Any]:
+        rows = checked_rows(indices, len(self))
+        if self._present is None:
+            return self._decode(rows)
+        present = self._present.take(rows)
+        texts = iter(self._decode(rows[present]))
+        return [next(texts) if here else None for here in present.tolist()]
+
+    def _decode(self, rows: Indices) -> list[Any]:
+        first, end = self._spans[self._ends.searchsorted(rows, "right")].T
+        codes = first + self._codes.store.take(rows).astype(np.int64)
+        if ((codes < first) | (codes >= end)).any():
+            raise ValueError("a code lies outside its dictionary: the Arrow data is damaged")
+        return self._entries.take(codes)
+
+    def _work(self) -> Work:
+        return Work.GATHER
+
+
 class Objects(Column):
     """Arrow values of any type, batched as a list of Python values."""
 
@@ -90,7 +123,9 @@ class Objects(Column):
         return int(self._starts[-1])
 
     def take(self, indices: Indices) -> Any:
-        return [value for run in self.runs(indices) for value in run.to_pylist()]
+        kind, runs = self._chunks[0].type, self.runs(indices)
+        values = [value for run in runs for value in _python_values(run)]
+        return [_decoded(value, kind) for value in values] if holds(kind, _is_packed) else values
 
     def runs(self, indices: Any) -> list[Any]:
         """These rows, as slices of chunks. Arrow's own `take` would first join all the chunks."""
@@ -121,6 +156,29 @@ class Objects(Column):
         outline = pickle.dumps(self._chunks, 5, buffer_callback=buffers.append)
         views = [self._mappings.view(pa.py_buffer(buffer)) for buffer in buffers]
         return _objects_from, (outline, by_reference(views))
+
+
+def _python_values(array: Any) -> Any:
+    return (array.storage if is_json(array.type) else array).to_pylist()
+
+
+def _is_packed(kind: Any) -> bool:
+    """Whether pyarrow gives values of this type as they are stored: as text, or flat."""
+    return is_json(kind) or isinstance(kind, pa.FixedShapeTensorType)
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    if value is None or not (kind.num_fields or _is_packed(kind)):
+        return value
+    if is_json(kind):
+        return json.loads(value)
+    if _is_packed(kind):
+        return np.array(value, object).reshape(kind.shape).tolist()
+    if pa.types.is_map(kind):
+        return [(key, _decoded(item, kind.item_type)) for key, item in value]
+    if pa.types.is_struct(kind):
+        return {field.name: _decoded(value[field.name], field.type) for field in kind}
+    return [_decoded(item, kind.value_type) for item in value]
 
 
 def _objects_from(outline: bytes, views: list[Array]) -> Objects:

@@ -1,0 +1,245 @@
+"""JSON records as columns.
+
+Types are found from what Python's `json` reads. Once they are known, pyarrow parses JSON Lines
+several times as fast, and its result is used wherever it is sure to be the same.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain, compress, islice
+from types import NoneType
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+from pyarrow import types
+
+from batchline.files.base import MAX_COLUMNS, Options, Piece, Reader, excerpt, name_line
+from batchline.files.casting import arrow_type, as_json
+from batchline.files.formats import format_by_name
+from batchline.files.json_records import ADVICE, Record, array_items, load_records
+from batchline.files.opening import File
+from batchline.files.text import Block, TextFile
+from batchline.sources.arrow_types import JSON, holds, is_json, is_text
+from batchline.sources.exact import EXACT_IN_FLOAT
+
+MAX_CELLS = 40_000_000
+"""Of a block's keys times its records. Data that is used as keys would need a column for each."""
+PIECE_CELLS = 2_000_000
+FIRST_RECORDS = 16
+
+_Part: TypeAlias = tuple[Any, Sequence[int]]  # a table, and the line of each row
+_AS_WRITTEN = pa.large_string()  # numbers that no type holds, or that are mixed with words
+_SCALARS = {held: pa.scalar(held()).type for held in (NoneType, bool, int, float, str)}
+_PYTHON = {pa.scalar(held()).type.id: held for held in (*_SCALARS, list, dict)}
+_WORDS = {bool: "a boolean", int: "a number", float: "a number", str: "text"}
+
+
+class _Irregular(Exception):
+    """No Arrow type gives these values back as they are."""
+
+
+class Json(Reader):
+    accepts = ("encoding", "field")
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._types: dict[str, Any] = {}  # of the keys that are wanted
+        self._keys: dict[str, dict[str, None]] = {}  # of each file, in order
+
+    def pieces(self, file: File) -> Iterator[Piece]:
+        path, text = file.name, TextFile(file, self.options.encoding)
+        keys, chunks = self._keys.setdefault(path, {}), text.chunks()
+        top, field = next(chunks, Block(b"", 1, 0)), self.options.field
+        chunks, first = chain([top], chunks), list[Record]()
+        blocks: Iterator[tuple[Block, Sequence[int]]]
+        if is_array := field is not None or top.data.lstrip().startswith(b"["):
+            blocks = array_items(text, chunks, field)
+        else:
+            blocks = ((b, range(b.line, b.line + len(b.data))) for b in text.blocks(chunks))
+        for block, lines in blocks:
+            if len(first) < 2:
+                first += islice(load_records(path, block.data, lines), FIRST_RECORDS)
+                self._learn(path, first)
+            quick = self._parse_quickly(path, block.data, lines)
+            for table, found in quick or self._convert(
+                path, [*load_records(path, block.data, lines)]
+            ):
+                yield Piece(table, partial(name_line, path, found), block.position)
+        if not keys:
+            raise ValueError(f"{path} has no records with keys")
+        named_json = not (is_array or self.options.format) and format_by_name(path) == "json"
+        if named_json and len(first) == 1 and _holds_rows(first[0].values):
+            raise ValueError(
+                f"{path} is one JSON document, with the keys {excerpt([*keys], 200)}. {ADVICE} If "
+                "it is meant as one row, pass format='jsonl'."
+            )
+        self.note(file, text.detected(), text.warning)
+
+    def verdict(self) -> object:
+        return [*self._types.items()]
+
+    def settle(self) -> None:
+        everywhere = {key: None for keys in self._keys.values() for key in keys}
+        for path, keys in self._keys.items():
+            found = everywhere if self.options.columns else keys
+            self.check_columns(path, f"{path}, from line 1", [*found])
+
+    def _parse_quickly(self, path: str, data: bytes, lines: Sequence[int]) -> list[_Part]:
+        """Nothing, unless each line is simply one object of the types so far."""
+        known, schema = self._types, pa.schema(self._types)
+        if any(map(is_json, schema.types)) or not known.keys() <= self._keys[path].keys():
+            return []
+        codes = np.frombuffer(data, np.uint8)
+        ends = np.flatnonzero(codes == ord("\n"))
+        starts = np.append(0, ends + 1)[:-1]
+        ends -= codes[ends - 1] == ord("\r")
+        filled = ends > starts
+        objects = (codes[starts] == ord("{")) & (codes[ends - 1] == ord("}"))
+        if (filled != objects).any() or not 0 < len(known) * filled.sum() <= PIECE_CELLS:
+            return []
+        # To pass over the columns that are not wanted, pyarrow passes over new keys at any depth.
+        flat = not any(holds(kind, types.is_struct) for kind in schema.types)
+        others = "ignore" if flat and len(self.options.columns or ()) == len(known) else "error"
+        with suppress(pa.ArrowException):
+            table = pyarrow.json.read_json(
+                pa.py_buffer(data),
+                pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+                pyarrow.json.ParseOptions(schema, unexpected_field_behavior=others),
+            )
+            if len(table) == filled.sum() and all(_is_faithful(c, data) for c in table.columns):
+                return [(table, lines if filled.all() else [*compress(lines, filled)])]
+        return []
+
+    def _convert(self, path: str, records: list[Record]) -> Iterator[_Part]:
+        step = PIECE_CELLS // max(self._admit_keys(path, records), 1)
+        for start in range(0, len(records), step):
+            part, columns = records[start : start + step], {}
+            for key, values in self._learn(path, part).items():
+                if (kind := self._types[key]) == _AS_WRITTEN:
+                    values = [*map(partial(_as_written, key), values, part)]
+                columns[key] = as_json(values) if is_json(kind) else pa.array(values, kind)
+            yield pa.table(columns), [record.line for record in part]
+
+    def _admit_keys(self, path: str, records: list[Record]) -> int:
+        """Note new keys, and count the columns."""
+        found = dict.fromkeys(chain.from_iterable(record.values for record in records))
+        self._keys[path].update(found)
+        new = [key for key in found if key not in self._types and self.options.wants(key)]
+        self._types.update(dict.fromkeys(new, pa.null()))
+        if (count := len(self._types)) > MAX_COLUMNS or count * len(records) > MAX_CELLS:
+            raise ValueError(
+                f"{path}, line {records[0].line} and on: the records have {count:,} different "
+                "keys, too many for columns. Put such objects under one key, or pass columns=."
+            )
+        return count
+
+    def _learn(self, path: str, records: list[Record]) -> dict[str, list[Any]]:
+        """The values of each key, after widening its type to hold them."""
+        self._admit_keys(path, records)
+        columns = {}
+        for key in self._types:
+            values = [record.values.get(key) for record in records]
+            if words := self.options.missing_in(key):
+                values = [None if type(v) is str and v.strip() in words else v for v in values]
+            self._types[key], columns[key] = self._type_for(path, key, values, records), values
+        return columns
+
+    def _type_for(self, path: str, key: str, values: list[Any], records: list[Record]) -> Any:
+        known, held, wanted = self._types[key], {*map(type, values)}, self.options.type_of(key)
+        wanted = None if wanted is None else arrow_type(wanted)
+        if is_json(known) or is_json(wanted):
+            return JSON
+        if is_text(wanted) and held & {float, list, dict}:  # a cast would spell them differently
+            return _AS_WRITTEN
+        with suppress(_Irregular):
+            return _shared_type(values, known)
+        if types.is_nested(known) or held & {list, dict}:
+            self.warnings.pop(key, None)
+            return JSON
+        before = _WORDS.get(_PYTHON.get(known.id))
+        for value, record in zip(values, records, strict=True):
+            here = _WORDS.get(type(value))
+            before = before or here
+            if here and here != before and wanted is None and known != _AS_WRITTEN:
+                name = excerpt(key)
+                self.warnings[key] = (
+                    f"{path}, line {record.line}: {name} is {excerpt(value)} here, but {before} "
+                    "above, so the column is read as text. List a word for no value in missing=, "
+                    f"or choose a type with types={{{name}: str}} or the like."
+                )
+                break
+        return _AS_WRITTEN
+
+
+def _shared_type(values: list[Any], known: Any, listed: bool = False, exact: bool = False) -> Any:
+    """The type that holds `values` and those of the `known` type.
+
+    Numbers that will batch as an array may widen to floats. Within an object that is `listed`,
+    they batch as Python values, and must be `exact`.
+    """
+    present = {*map(type, values)}
+    held = (present | {_PYTHON.get(known.id)}) - {NoneType}
+    if held == {list}:
+        items = [*chain.from_iterable(filter(None, values))]
+        return pa.list_(_shared_type(items, getattr(known, "value_type", known), True, exact))
+    if held == {dict} and (listed or NoneType not in present):
+        fields = {field.name: field.type for field in known} if types.is_struct(known) else None
+        objects = [value for value in values if value is not None]
+        keys = [*(objects[0] if fields is None else fields)]
+        # Only the objects in a list stay objects, whose keys have an order.
+        forms = {*map(tuple if listed else frozenset, [keys, *objects])}
+        if len(forms) > 1 or len(keys) > MAX_COLUMNS:
+            raise _Irregular
+        inner = partial(_shared_type, listed=listed, exact=listed)
+        return pa.struct(
+            (key, inner([value[key] for value in objects], fields[key] if fields else pa.null()))
+            for key in keys
+        )
+    held = {float} if held == {int, float} and not exact else held
+    if len(held) > 1 or not held <= _SCALARS.keys():
+        raise _Irregular
+    if int in present:
+        whole = [value for value in values if type(value) is int]
+        low, high = (-EXACT_IN_FLOAT, EXACT_IN_FLOAT) if float in held else (-(2**63), 2**63 - 1)
+        if min(whole) < low or max(whole) > high:
+            raise _Irregular
+    return _SCALARS[held.pop() if held else NoneType]
+
+
+def _is_faithful(column: Any, data: bytes, listed: bool = False, exact: bool = False) -> bool:
+    """Whether pyarrow cannot have filled in a key, moved one, or made a float of an integer."""
+    kind = column.type
+    if types.is_list(kind):
+        return _is_faithful(pc.list_flatten(column), data, True, exact)
+    if types.is_struct(kind):
+        parts, keys = column.flatten(), [field.name.encode() for field in kind]
+        if any(part.null_count for part in [column, *parts]):
+            return False
+        pattern = rb'"(%b)"\s*:' % b"|".join(map(re.escape, keys))
+        if listed and len(keys) > 1 and re.findall(pattern, data) != keys * len(column):
+            return False
+        return all(_is_faithful(part, data, listed, listed) for part in parts)
+    if types.is_floating(kind):
+        return not exact and (pc.max(pc.abs(column)).as_py() or 0) < EXACT_IN_FLOAT
+    return True
+
+
+def _as_written(key: str, value: Any, record: Record) -> Any:
+    if type(value) is float:  # 1.10 is not 1.1
+        return json.loads(record.text, parse_float=str, parse_constant=str)[key]
+    return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
+
+
+def _holds_rows(record: dict[str, Any]) -> bool:
+    """Whether a single record looks like a whole table: all columns, or a list of records."""
+    nested = [value for value in record.values() if isinstance(value, list | dict)]
+    return 0 < len(nested) == len(record) or any(
+        isinstance(value, list) and isinstance(next(iter(value), None), list | dict)
+        for value in nested
+    )

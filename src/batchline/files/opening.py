@@ -1,0 +1,52 @@
+"""Getting at a file's bytes, whatever format they are in."""
+
+import io
+import os
+import re
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from batchline.kernels import Array
+from batchline.sources.mapped import map_file
+
+_CODECS = {"gzip": rb"\x1f\x8b", "bz2": rb"BZh[1-9]1AY&SY", "zstd": rb"\x28\xb5\x2f\xfd|P\*M\x18"}
+LINE_BYTES = 1 << 16
+
+
+class File:
+    """The bytes of the local file `name`, or `data` that came from elsewhere under that name."""
+
+    def __init__(self, name: str, data: bytes | None = None) -> None:
+        self.name, self._data = name, data
+        self.size = os.path.getsize(name) if data is None else len(data)
+        self.mapping: Array | None = None
+
+    def open(self) -> Any:
+        """A pyarrow file of the bytes as they are stored."""
+        return pa.OSFile(self.name) if self._data is None else pa.BufferReader(self._data)
+
+    def buffer(self) -> Any:
+        """All the bytes in place. For a local file, they lie in `mapping`."""
+        if self._data is None and self.mapping is None:
+            self.mapping = map_file(self.name)
+        return pa.py_buffer(self.mapping if self._data is None else self._data)
+
+    @cached_property
+    def start(self) -> Any:
+        """The first few bytes."""
+        with self.open() as stored:
+            return stored.read(16)
+
+    @property
+    def compression(self) -> str | None:
+        return next((name for name, magic in _CODECS.items() if re.match(magic, self.start)), None)
+
+    def unpack(self, size: Callable[[], int]) -> Iterator[tuple[bytes, int]]:
+        """About `size()` bytes at a time, up to a line end if one is near, each with a position."""
+        with self.open() as stored:
+            stream = io.BufferedReader(pa.input_stream(stored, self.compression))
+            while data := stream.read(size()) + stream.readline(LINE_BYTES):
+                yield data, stored.tell()

@@ -1,0 +1,76 @@
+"""Parquet, unpacked a few megabytes at a time however tightly it is packed."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import parquet
+
+from batchline.files.opening import File
+from batchline.sources.arrow_types import PART_BYTES
+
+MAX_ROWS = 1 << 14
+CAREFUL_ROWS = 16
+"""So many rows are read at once where the metadata cannot tell their size."""
+
+
+class Parquet:
+    """The columns of a file that are `wanted`."""
+
+    def __init__(self, file: File, wanted: Callable[[str], bool]) -> None:
+        self._stored = file.open()
+        self._file = self._open()
+        self.schema, metadata = self._file.schema_arrow, self._file.metadata
+        self.groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+        self._names = [*filter(wanted, self.schema.names)]
+        paths = self._file.reader.column_paths
+        self._leaves = [number for number, path in enumerate(paths) if wanted(path[0])]
+
+    def batches(self) -> Iterator[tuple[Any, float]]:
+        """Each with the share read so far. Row groups are trusted over the footer's total."""
+        done, total = 0, sum(group.num_rows for group in self.groups)
+        with self._stored:
+            for number in (number for number, group in enumerate(self.groups) if group.num_rows):
+                for batch in self._file.iter_batches(self._step(number), [number], self._names):
+                    done += len(batch)
+                    yield batch, done / total
+        if done != total:
+            raise pa.ArrowInvalid(f"it has {done:,} of its {total:,} rows")
+
+    def _open(self, **options: Any) -> Any:
+        return parquet.ParquetFile(
+            self._stored,
+            pre_buffer=False,
+            buffer_size=1 << 20,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit="us",  # in ns, Spark's 9999-12-31 would wrap around
+            **options,
+        )
+
+    def _step(self, number: int) -> int:
+        """How many rows of a row group to unpack at once."""
+        group, size, limit = self.groups[number], 1, MAX_ROWS
+        for leaf in self._leaves:
+            chunk, column = group.column(leaf), self._file.schema.column(leaf)
+            text, width = column.physical_type == "BYTE_ARRAY", max(column.length, 8)
+            stored = chunk.total_uncompressed_size
+            if text and chunk.has_dictionary_page:  # each value may be the longest entry
+                small = chunk.num_values * stored < 32 * PART_BYTES
+                width += stored if small else self._longest_entry(number, chunk.path_in_schema)
+            size += stored + chunk.num_values * width
+            # Where lengths vary, a few rows may hold most of what is packed this tightly.
+            loose = stored * text + chunk.num_values * width * bool(column.max_repetition_level)
+            tight = loose > max(8 * PART_BYTES, 100 * chunk.total_compressed_size)
+            limit = CAREFUL_ROWS if tight or "DELTA_BYTE_ARRAY" in chunk.encodings else limit
+        return int(max(1, min(PART_BYTES * group.num_rows // size, limit)))
+
+    def _longest_entry(self, number: int, path: str) -> int:
+        """A column that is read as a dictionary brings all of that along with its first row."""
+        file = self._open(metadata=self._file.metadata, read_dictionary=[path])
+        array = next(file.iter_batches(1, [number], [path])).column(0)
+        while array.type.num_fields:
+            array = array.field(0) if pa.types.is_struct(array.type) else array.values
+        if not pa.types.is_dictionary(array.type) or not len(array.dictionary):
+            return PART_BYTES // CAREFUL_ROWS
+        return int(pc.max(pc.binary_length(array.dictionary)).as_py())

@@ -162,9 +162,12 @@ def _below_title(file: TextFile, top: Block, records: list[Record]) -> Record:
     if rest and _names_values(rest[0], rest[1:]):
         # numpy.savetxt and others put "# " before the header itself.
         for last in rows[: len(rows) - len(rest)][-1:]:
-            prose = last.filled < rest[0].filled or any(f.startswith(" ") for f in last.fields)
+            spaced = [
+                bool(re.search(rb"[,;|] ", top.data[r.start : r.end])) for r in (last, rest[0])
+            ]
+            remark = spaced == [True, False] or last.filled < max(rest[0].filled, 2)
             if len(last.fields) == len(rest[0].fields) and (
-                not (prose or len(last.fields) == 1) or _is_like(rest[0], rest[1:])
+                not remark or _is_like(rest[0], rest[1:])
             ):
                 raise _two_headers(file, top, last, rest[0])
         rows = rest

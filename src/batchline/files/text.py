@@ -148,8 +148,9 @@ class TextFile:
         import chardet
 
         words = [word for word in data.split() if not word.isascii()]
+        wide = data[: min(len(data) // 4 * 4, 4096)]  # whole characters; chardet wants several
         guesses = chardet.detect_all(
-            data[: len(data) // 4 * 4] if _has_zeros(data) else b" ".join(words),
+            wide * 4 if _has_zeros(data) else b" ".join(words),
             ignore_threshold=True,
             compat_names=False,
             include_encodings=_USUAL + _RARER + _WIDE,

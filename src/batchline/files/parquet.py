@@ -1,6 +1,7 @@
 """Parquet, unpacked a few megabytes at a time however tightly it is packed."""
 
 from collections.abc import Callable, Iterator
+from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
@@ -25,14 +26,18 @@ class Parquet:
         self.groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
         self._names = [*filter(wanted, self.schema.names)]
         paths = self._file.reader.column_paths
-        self._leaves = [number for number, path in enumerate(paths) if wanted(path[0])]
+        leaf = self._file.schema.column
+        self._leaves = {
+            number: leaf(number) for number, path in enumerate(paths) if wanted(path[0])
+        }
 
     def batches(self) -> Iterator[tuple[Any, float]]:
         """Each with the share read so far. Row groups are trusted over the footer's total."""
         done, total = 0, sum(group.num_rows for group in self.groups)
         with self._stored:
-            for number in (number for number, group in enumerate(self.groups) if group.num_rows):
-                for batch in self._file.iter_batches(self._step(number), [number], self._names):
+            filled = [number for number, group in enumerate(self.groups) if group.num_rows]
+            for step, numbers in groupby(filled, self._step):
+                for batch in self._file.iter_batches(step, [*numbers], self._names):
                     done += len(batch)
                     yield batch, done / total
         if done != total:
@@ -51,19 +56,21 @@ class Parquet:
     def _step(self, number: int) -> int:
         """How many rows of a row group to unpack at once."""
         group, size, limit = self.groups[number], 1, MAX_ROWS
-        for leaf in self._leaves:
-            chunk, column = group.column(leaf), self._file.schema.column(leaf)
+        for leaf, column in self._leaves.items():
+            chunk = group.column(leaf)
             text, width = column.physical_type == "BYTE_ARRAY", max(column.length, 8)
             stored = chunk.total_uncompressed_size
             if text and chunk.has_dictionary_page:  # each value may be the longest entry
-                small = chunk.num_values * stored < 32 * PART_BYTES
-                width += stored if small else self._longest_entry(number, chunk.path_in_schema)
+                small = chunk.num_values * stored < 128 * PART_BYTES
+                longest = stored if small else self._longest_entry(number, chunk.path_in_schema)
+                width += longest // 4  # at worst, a batch is then four parts
             size += stored + chunk.num_values * width
             # Where lengths vary, a few rows may hold most of what is packed this tightly.
             loose = stored * text + chunk.num_values * width * bool(column.max_repetition_level)
             tight = loose > max(8 * PART_BYTES, 100 * chunk.total_compressed_size)
             limit = CAREFUL_ROWS if tight or "DELTA_BYTE_ARRAY" in chunk.encodings else limit
-        return int(max(1, min(PART_BYTES * group.num_rows // size, limit)))
+        rows = max(1, min(PART_BYTES * group.num_rows // size, limit))
+        return 1 << int(rows).bit_length() - 1  # so that neighbouring groups agree
 
     def _longest_entry(self, number: int, path: str) -> int:
         """A column that is read as a dictionary brings all of that along with its first row."""

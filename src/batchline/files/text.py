@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
 from batchline.files.base import excerpt
 from batchline.files.opening import File
@@ -77,8 +78,8 @@ class TextFile:
                 data = data if number else data.removeprefix(codecs.BOM_UTF8)
                 if self.encoding:
                     decoder = decoder or codecs.getincrementaldecoder(self.encoding)()
-                    text = decoder.decode(data)
-                    data = data if self.encoding == "utf-8" else text.encode()
+                    if self.encoding != "utf-8" or decoder.getstate()[0] or not _is_valid(data):
+                        data = decoder.decode(data).encode()
                 data = data if number else data.removeprefix(codecs.BOM_UTF8)
                 if only_cr is None and (b"\n" in data or b"\r" in data[:-1]):
                     only_cr = b"\n" not in data
@@ -182,8 +183,17 @@ def _has_zeros(data: bytes) -> bool:
 
 def _is_utf8(data: bytes) -> bool:
     """Whether most of what is not ASCII is UTF-8. If some is not, the file is damaged."""
-    if data.isascii():
-        return False
+    if _is_valid(data):
+        return not data.isascii()
     text = data.decode(errors="replace")
-    bad = "\ufffd" in text and text.count("\ufffd") - data.count("\ufffd".encode())
-    return not bad or 2 * bad <= len(text) - len(text.encode("ascii", "ignore"))
+    return 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore"))
+
+
+def _is_valid(data: bytes) -> bool:
+    """Whether all of it is UTF-8. Arrow tells that ten times as fast as Python decodes."""
+    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
+    try:
+        pa.LargeStringArray.from_buffers(1, offsets, pa.py_buffer(data)).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True

@@ -9,6 +9,7 @@ nav:
   - index.md
   - getting-started.md
   - migrating.md
+  - no-edit.md
   - vectorize.md
   - sequences.md
   - samplers.md
@@ -23,6 +24,7 @@ nav:
   - trainers.md
   - gpu.md
   - ray.md
+  - tuning.md
   - performance.md
   - architecture.md
   - batch-programs.md

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from batchline.diagnostics import hazards
+from batchline.diagnostics.stopwatch import SCHEDULER_FILE
 from batchline.engine.feeds import Message
-from batchline.engine.fetch import Fetcher, Place, Result, result_of
+from batchline.engine.fetch import Fetcher, Place
+from batchline.engine.result import Result, result_of
 from batchline.engine.skipping import SkippingFetcher
 from batchline.engine.spec import Epoch, Recipe
 from batchline.engine.stream_fetch import StreamFetcher, Transformer
@@ -46,7 +48,7 @@ class LoadingJob:
     def start(self, context: WorkerContext) -> Callable[[Message], Any]:
         recipe, watch = self.recipe, None
         if context.own_process:
-            _seed_process(self.base_seed, context.worker)
+            _set_up_process(self.base_seed, context.worker, context.cores)
             seed = self.base_seed + context.worker
             recipe.backend.enter_worker(context.worker, context.count, seed, recipe.dataset)
             # User code could keep a batch, and must never see memory that will be reused.
@@ -79,6 +81,7 @@ class _Worker:
         if is_early and self._notes_files:
             with files_read() as files:
                 result = result_of((self._fetch or self._open())(task))
+            files.pop(SCHEDULER_FILE, None)  # which timing the batch has read
             result.files = files
         else:
             result = (self._fetch or self._open())(task)
@@ -147,8 +150,8 @@ def _seed_generators(base_seed: int, worker: int) -> None:
         torch.default_generator.manual_seed(base_seed + worker)
 
 
-def _seed_process(base_seed: int, worker: int) -> None:
+def _set_up_process(base_seed: int, worker: int, cores: int) -> None:
     _seed_generators(base_seed, worker)
     if torch := loaded_torch():
-        torch.set_num_threads(1)
+        torch.set_num_threads(cores)
         torch.manual_seed(base_seed + worker)  # those of its devices too

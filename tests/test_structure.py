@@ -26,6 +26,7 @@ def test_leaves_are_found_and_replaced_in_any_container():
     assert list(leaves(batch, Padded)) == [Padded(1, 2, 3), 1, 2]
     assert_same(map_leaves(str, batch), nest("1", "2", "3"))
     assert_same(map_leaves(str, MappingProxyType({"a": 1})), {"a": "1"})
+    assert map_leaves(len, {"text": ["a", None]}) == {"text": 2}
     assert batch == nest(1, 2, 3)
 
 

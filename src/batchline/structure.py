@@ -75,8 +75,8 @@ def children(value: Any) -> list[Any] | None:
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any, whole: type | tuple[()] = ()) -> Any:
-    """`value` with `function` applied to each leaf. Instances of `whole` count as leaves."""
-    items = None if isinstance(value, whole) else children(value)
+    """`value` with `function` applied to each leaf. A batch of text is one, as is a `whole`."""
+    items = None if isinstance(value, whole) or is_text(value) else children(value)
     if items is None:
         return function(value)
     return rebuild(value, [map_leaves(function, item, whole) for item in items])
@@ -128,8 +128,10 @@ def tensor_converter() -> Callable[[Any], Any]:
             return {name: convert(item) for name, item in batch.items()}
         if kind is tuple:
             return tuple([convert(item) for item in batch])
-        items = None if is_text(batch) else children(batch)
-        return batch if items is None else rebuild(batch, [convert(item) for item in items])
+        return map_leaves(convert_leaf, batch)
+
+    def convert_leaf(leaf: Any) -> Any:
+        return convert(leaf) if type(leaf) is array else leaf
 
     return convert
 

@@ -56,7 +56,7 @@ class Json(Reader):
         path, text = file.name, TextFile(file, self.options.encoding)
         keys, chunks = self._keys.setdefault(path, {}), text.chunks()
         top, field = next(chunks, Block(b"", 1, 0)), self.options.field
-        chunks, first = chain([top], chunks), list[Record]()
+        chunks, first = chain([top], chunks), list[bool]()  # which of the first records hold rows
         blocks: Iterator[tuple[Block, Sequence[int]]]
         if is_array := field is not None or top.data.lstrip().startswith(b"["):
             blocks = array_items(text, chunks, field)
@@ -64,17 +64,15 @@ class Json(Reader):
             blocks = ((b, range(b.line, b.line + len(b.data))) for b in text.blocks(chunks))
         for block, lines in blocks:
             if len(first) < 2:
-                first += islice(load_records(path, block.data, lines), FIRST_RECORDS)
-                self._learn(path, first)
-            quick = self._parse_quickly(path, block.data, lines)
-            for table, found in quick or self._convert(
-                path, [*load_records(path, block.data, lines)]
-            ):
+                first += self._learn_from_first(path, load_records(path, block.data, lines))
+            records = load_records(path, block.data, lines)
+            parts = self._parse_quickly(path, block.data, lines) or self._convert(path, [*records])
+            for table, found in parts:
                 yield Piece(table, partial(name_line, path, found), block.position)
         if not keys:
             raise ValueError(f"{path} has no records with keys")
         named_json = not (is_array or self.options.format) and format_by_name(path) == "json"
-        if named_json and len(first) == 1 and _holds_rows(first[0].values):
+        if named_json and first == [True]:
             raise ValueError(
                 f"{path} is one JSON document, with the keys {excerpt([*keys], 200)}. {ADVICE} If "
                 "it is meant as one row, pass format='jsonl'."
@@ -89,6 +87,10 @@ class Json(Reader):
         for path, keys in self._keys.items():
             found = everywhere if self.options.columns else keys
             self.check_columns(path, f"{path}, from line 1", [*found])
+
+    def _learn_from_first(self, path: str, records: Iterator[Record]) -> list[bool]:
+        self._learn(path, first := [*islice(records, FIRST_RECORDS)])
+        return [_holds_rows(record.values) for record in first]
 
     def _parse_quickly(self, path: str, data: bytes, lines: Sequence[int]) -> list[_Part]:
         """Nothing, unless each line is simply one object of the types so far."""
@@ -162,7 +164,7 @@ class Json(Reader):
         if types.is_nested(known) or held & {list, dict}:
             self.warnings.pop(key, None)
             return JSON
-        before = _WORDS.get(_PYTHON.get(known.id))
+        before = _WORDS.get(_PYTHON.get(known.id, object))
         for value, record in zip(values, records, strict=True):
             here = _WORDS.get(type(value))
             before = before or here
@@ -184,7 +186,7 @@ def _shared_type(values: list[Any], known: Any, listed: bool = False, exact: boo
     they batch as Python values, and must be `exact`.
     """
     present = {*map(type, values)}
-    held = (present | {_PYTHON.get(known.id)}) - {NoneType}
+    held = (present | {_PYTHON.get(known.id, object)}) - {NoneType}
     if held == {list}:
         items = [*chain.from_iterable(filter(None, values))]
         return pa.list_(_shared_type(items, getattr(known, "value_type", known), True, exact))

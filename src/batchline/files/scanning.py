@@ -130,17 +130,17 @@ class Scan:
             return table
         from batchline.files.casting import blank_out, convert, fill_in
 
-        columns = []
+        fields, columns = [], []
         for field, column in zip(table.schema, table.columns, strict=True):
-            name = field.name
-            if words := options.missing_in(name):
+            if words := options.missing_in(name := field.name):
                 column = blank_out(column, words)
             if (wanted := options.type_of(name)) is not None:
                 column = convert(name, column, wanted, piece.where, options.decimal)
             if options.fill and name in options.fill:
                 column = fill_in(name, column, options.fill[name])
-            columns.append((field.with_type(column.type), column))
-        return pa.table([data for _, data in columns], schema=pa.schema(f for f, _ in columns))
+            fields.append(field.with_type(column.type))
+            columns.append(column)
+        return pa.Table.from_arrays(columns, schema=pa.schema(fields))
 
 
 def _partition_values(texts: list[str | None], wanted: Any) -> Any:

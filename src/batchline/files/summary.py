@@ -23,8 +23,7 @@ def summarise(tables: Iterator[Any], batch_size: int) -> dict[str, Any]:
     """The number of rows, the first few, and each column's type, gaps and lengths."""
     rows, first_rows, missing = 0, list[Any](), Counter[str]()
     lengths: dict[str, Counter[int]] = {}
-    for table in chain.from_iterable(map(plain_parts, tables)):
-        table.validate(full=True)
+    for table in chain.from_iterable(map(_checked_parts, tables)):
         rows += len(table)
         first_rows += _rows(table.slice(0, FIRST_ROWS - len(first_rows)))
         for name, column in zip(table.column_names, table.columns, strict=True):
@@ -40,6 +39,11 @@ def summarise(tables: Iterator[Any], batch_size: int) -> dict[str, Any]:
             column["lengths"] = {"unit": unit, **_describe(lengths[field.name], batch_size)}
         columns.append(column)
     return {"rows": rows, "columns": columns, "first_rows": first_rows}
+
+
+def _checked_parts(table: Any) -> Iterator[Any]:
+    table.validate(full=True)  # Arrow trusts offsets and codes, and a file may be damaged
+    return plain_parts(table)
 
 
 def _rows(table: Any) -> Any:

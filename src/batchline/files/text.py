@@ -55,8 +55,9 @@ class TextFile:
         self.encoding = encoding and codecs.lookup(encoding).name
         self.warning = ""
         """Names the encoding, if that is a guess."""
-        self._lines = self.scale = 1
+        self.scale = 1
         """Later blocks are this many times the usual size."""
+        self._lines = 1
 
     def detected(self) -> dict[str, Any]:
         codec = self.file.compression
@@ -67,7 +68,8 @@ class TextFile:
         """The whole text, in blocks that may end within a line."""
         line, decoder, only_cr = 1, None, None
         try:
-            for number, (data, position) in enumerate(self.file.unpack(self._block_bytes)):
+            unpacked = self.file.unpack(lambda: BLOCK_BYTES * self.scale)
+            for number, (data, position) in enumerate(unpacked):
                 for magic, what in () if number else _NOT_TEXT.items():
                     if data.startswith(magic):
                         raise ValueError(f"{self.path} is {what}.")
@@ -75,7 +77,7 @@ class TextFile:
                     self._detect(data, line)
                 elif self.warning and self.encoding == "cp1252" and _is_utf8(data):
                     raise UnicodeError  # cp1252 would make letters of it
-                data = data if number else data.removeprefix(codecs.BOM_UTF8)
+                data = data if number else data.removeprefix(codecs.BOM_UTF8)  # whatever follows
                 if self.encoding:
                     decoder = decoder or codecs.getincrementaldecoder(self.encoding)()
                     if self.encoding != "utf-8" or decoder.getstate()[0] or not _is_valid(data):
@@ -139,28 +141,13 @@ class TextFile:
                 f"{self.path}, line {line}: {what} is over the limit of {most >> 20} MiB. {remedy}."
             )
 
-    def _block_bytes(self) -> int:
-        return BLOCK_BYTES * self.scale
-
     def _detect(self, data: bytes, line: int) -> None:
         self.encoding = "utf-8"
         if _is_utf8(data) and not _has_zeros(data):
             return
-        import chardet
-
         words = [word for word in data.split() if not word.isascii()]
         wide = data[: min(len(data) // 4 * 4, 4096)]  # whole characters; chardet wants several
-        guesses = chardet.detect_all(
-            wide * 4 if _has_zeros(data) else b" ".join(words),
-            ignore_threshold=True,
-            compat_names=False,
-            include_encodings=_USUAL + _RARER + _WIDE,
-        )
-        evident = chardet.MINIMUM_THRESHOLD
-        names = (
-            g["encoding"] for g in guesses if g["encoding"] in _USUAL or g["confidence"] > evident
-        )
-        name = codecs.lookup(next(names, None) or "cp1252").name
+        name = _guess(wide * 4 if _has_zeros(data) else b" ".join(words))
         if name in _WIDE or (words and not _is_utf8(data)):
             self.encoding = name
         if self.encoding not in ("utf-8", *_WIDE):
@@ -174,6 +161,16 @@ class TextFile:
 
 def count_lines(data: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+
+
+def _guess(sample: bytes) -> str:
+    import chardet
+
+    options: Any = {"include_encodings": _USUAL + _RARER + _WIDE, "compat_names": False}
+    for guess in chardet.detect_all(sample, ignore_threshold=True, **options):
+        if guess["encoding"] in _USUAL or guess["confidence"] > chardet.MINIMUM_THRESHOLD:
+            return codecs.lookup(guess["encoding"] or _USUAL[0]).name
+    return _USUAL[0]
 
 
 def _has_zeros(data: bytes) -> bool:

@@ -35,9 +35,11 @@ FIRST_RECORDS = 16
 
 _Part: TypeAlias = tuple[Any, Sequence[int]]  # a table, and the line of each row
 _AS_WRITTEN = pa.large_string()  # numbers that no type holds, or that are mixed with words
-_SCALARS = {held: pa.scalar(held()).type for held in (NoneType, bool, int, float, str)}
+_SCALARS: dict[type, Any] = {
+    held: pa.scalar(held()).type for held in (NoneType, bool, int, float, str)
+}
 _PYTHON = {pa.scalar(held()).type.id: held for held in (*_SCALARS, list, dict)}
-_WORDS = {bool: "a boolean", int: "a number", float: "a number", str: "text"}
+_WORDS: dict[type, str] = {bool: "a boolean", int: "a number", float: "a number", str: "text"}
 
 
 class _Irregular(Exception):

@@ -60,7 +60,7 @@ def _conform(table: Any, schema: Any, row: int) -> Any:
         try:
             own = pa.schema([(field.name, column.type)])
             shared = pa.unify_schemas([pa.schema([field]), own], promote_options="permissive")
-            columns.append(column.cast(field.type))
+            columns.append(column if column.type == field.type else column.cast(field.type))
             if shared.types != [field.type] and not columns[-1].cast(column.type).equals(column):
                 raise pa.ArrowInvalid("its values would change")
         except pa.ArrowException as error:

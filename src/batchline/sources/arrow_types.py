@@ -52,7 +52,7 @@ def as_dictionary(array: Any) -> Any:
     return pa.DictionaryArray.from_arrays(runs, array.values)
 
 
-def lists_of(items: Any, lengths: Array, mask: Any = None) -> Any:
+def lists_of(items: Any, lengths: Array | list[int], mask: Any = None) -> Any:
     """`items` cut into lists of these `lengths`. `mask` is true for a missing list."""
     offsets = np.append(0, np.cumsum(lengths, dtype=np.int64))
     return pa.LargeListArray.from_arrays(offsets, items, mask=mask)

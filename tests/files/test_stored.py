@@ -13,7 +13,7 @@ import torch
 import batchline as bl
 from batchline.files.base import Options
 from batchline.files.scanning import Scan
-from batchline.sources.arrow_types import plain_parts
+from batchline.sources.arrow_types import PART_BYTES, plain_parts
 from batchline.torch import DataLoader
 from tests.files.helpers import plain
 from tests.helpers import assert_same, check_resume, run_python
@@ -242,6 +242,7 @@ def test_tightly_packed_parquet_is_unpacked_in_small_parts(tmp_path, name):
     pq.write_table(pa.table({"x": column}), tmp_path / "a.parquet", **options)
 
     tables = Scan.of_paths(tmp_path / "a.parquet", Options()).run(list)
-    sizes = [part.nbytes for table in tables for part in plain_parts(table)]
-    assert sum(map(len, tables)) == 2000 and sum(sizes) > 80e6
-    assert max(*sizes, *(table.nbytes for table in tables)) < 40e6
+    parts = [part["x"].chunks for table in tables for part in plain_parts(table)]
+    sizes = [pa.concat_arrays(chunks).nbytes for chunks in parts]
+    assert sum(map(len, tables)) == 2000 and sum(sizes) > 80e6 and max(sizes) < 2 * PART_BYTES
+    assert max(table.nbytes for table in tables) < 4 * PART_BYTES

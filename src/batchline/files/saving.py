@@ -35,7 +35,7 @@ def save(tables: Iterator[Any], path: Path) -> int:
         with pa.ipc.new_file(file, schema) as writer:
             for table in chain([first], tables):
                 group.append(_conform(table, schema, rows))
-                rows, size = rows + len(table), size + group[-1].nbytes
+                rows, size = rows + len(table), size + group[-1].get_total_buffer_size()
                 if size >= BATCH_BYTES:
                     _write_group(writer, group)
                     size, group = 0, []

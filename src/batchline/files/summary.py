@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from batchline.files.casting import as_plain, is_text, plain_type
 from batchline.kernels import Array
 from batchline.samplers.bucket import BucketSampler
-from batchline.sources.arrow import is_list
+from batchline.sources.arrow_types import is_json, is_list, is_text, plain_parts
 
 FIRST_ROWS = 3
 HISTOGRAM_BINS = 8
@@ -23,8 +23,7 @@ def summarise(tables: Iterator[Any], batch_size: int) -> dict[str, Any]:
     """The number of rows, the first few, and each column's type, gaps and lengths."""
     rows, first_rows, missing = 0, list[Any](), Counter[str]()
     lengths: dict[str, Counter[int]] = {}
-    for table in tables:
-        table.validate(full=True)
+    for table in chain.from_iterable(map(_checked_parts, tables)):
         rows += len(table)
         first_rows += _rows(table.slice(0, FIRST_ROWS - len(first_rows)))
         for name, column in zip(table.column_names, table.columns, strict=True):
@@ -42,6 +41,11 @@ def summarise(tables: Iterator[Any], batch_size: int) -> dict[str, Any]:
     return {"rows": rows, "columns": columns, "first_rows": first_rows}
 
 
+def _checked_parts(table: Any) -> Iterator[Any]:
+    table.validate(full=True)  # Arrow trusts offsets and codes, and a file may be damaged
+    return plain_parts(table)
+
+
 def _rows(table: Any) -> Any:
     """With times as text, since Python's hold neither nanoseconds nor every year."""
     columns = [c.cast(pa.string()) if types.is_timestamp(c.type) else c for c in table.columns]
@@ -49,7 +53,8 @@ def _rows(table: Any) -> Any:
 
 
 def _name(kind: Any) -> str:
-    kind = plain_type(kind)
+    if is_json(kind):
+        return "JSON"
     if is_list(kind):
         return f"list of {_name(kind.value_type)}"
     if types.is_fixed_size_list(kind):
@@ -64,8 +69,8 @@ def _name(kind: Any) -> str:
 def _lengths(column: Any) -> Any:
     if is_list(column.type):
         return pc.list_value_length(column)
-    if is_text(plain_type(column.type)):
-        return pc.count_substring_regex(as_plain(column), r"\S+")
+    if is_text(column.type):
+        return pc.count_substring_regex(column, r"\S+")
     return None
 
 

@@ -7,6 +7,7 @@ validation:
   omitted_files: warn
 nav:
   - index.md
+  - installing.md
   - getting-started.md
   - migrating.md
   - no-edit.md
@@ -17,6 +18,7 @@ nav:
   - reproducibility.md
   - distributed.md
   - files.md
+  - file-reference.md
   - images.md
   - language-models.md
   - time-series.md

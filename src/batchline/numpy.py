@@ -21,7 +21,7 @@ from batchline.errors import whole_number
 from batchline.kernels import Indices
 from batchline.sources.collate import collate_arrays
 from batchline.sources.wrapped import Declined, Wrapped
-from batchline.structure import Padded, children, is_text, leaves, rebuild
+from batchline.structure import Padded, leaves, map_leaves
 from batchline.tensors import is_tensor, to_array
 
 __all__ = ["DataLoader"]
@@ -152,10 +152,7 @@ def _to_arrays(batch: Any) -> Any:
         return batch
     if kind is dict:
         return {name: _to_arrays(item) for name, item in batch.items()}
-    if is_tensor(batch):
-        return to_array(batch)
-    items = None if is_text(batch) else children(batch)
-    return batch if items is None else rebuild(batch, [_to_arrays(item) for item in items])
+    return map_leaves(lambda leaf: to_array(leaf) if is_tensor(leaf) else leaf, batch)
 
 
 def _decline(dataset: Any) -> NoReturn:

@@ -16,7 +16,7 @@ from batchline.files.scanning import Scan
 from batchline.sources.arrow_types import PART_BYTES, plain_parts
 from batchline.torch import DataLoader
 from tests.files.helpers import plain
-from tests.helpers import assert_same, check_resume
+from tests.helpers import assert_same, check_resume, run_python
 
 
 def sample(start, stop):
@@ -217,6 +217,18 @@ def test_row_groups_are_trusted_over_the_footer(tmp_path, claimed):
     assert whole.count(total % 12) == 1
     path.write_bytes(whole.replace(total % 12, total % (2 * claimed)))
     assert plain(bl.read(path)) == pq.read_table(path).to_pydict() == {"n": [*range(6)]}
+
+
+def test_more_shards_than_file_descriptors(tmp_path):
+    for number in range(200):
+        save(pa.table({"n": [number]}), tmp_path / f"{number}.arrow")
+    code = f"""
+        import pickle, resource, batchline as bl
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        table = pickle.loads(pickle.dumps(bl.read({str(tmp_path / "*")!r})))
+        assert table["n"].tolist() == list(range(200))
+    """
+    run_python(code=code)
 
 
 @pytest.mark.parametrize("name", ["text", "categories", "lists of text", "numbers"])

@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any
 
 from batchline.errors import name_samples
-from batchline.structure import children
+from batchline.structure import leaves
 
 
 def _best_effort(diagnosis: Callable[..., str | None]) -> Callable[..., str | None]:
@@ -81,7 +81,7 @@ def dropped_keys(samples: Sequence[Any], keys: Sequence[Any], field: str = "") -
 
 
 def has_none(sample: Any) -> bool:
-    return sample is None or any(map(has_none, children(sample) or ()))
+    return any(leaf is None for leaf in leaves(sample))
 
 
 def _has_mapping(value: Any) -> bool:

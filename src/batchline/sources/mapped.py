@@ -36,13 +36,16 @@ class _Identity(NamedTuple):
 
 def map_file(path: str | os.PathLike[str]) -> Array:
     """A file's bytes, mapped read-only. Views of the result can be pickled `by_reference`."""
-    with open(path, "rb") as file:
-        identity = _Identity.of(file.fileno())
-        if not identity.size:
-            return np.empty(0, np.uint8)  # there is no such thing as an empty mapping
-        mapping = np.memmap(file, mode="r")
-    mapping.identity = identity  # type: ignore[attr-defined]
-    return mapping
+    import pyarrow as pa  # Python's own mmap keeps a file descriptor open, and those run out
+
+    with pa.memory_map(os.fspath(path)) as file:
+        identity, data = _Identity.of(file.fileno()), file.read_buffer()
+    if not identity.size:
+        return np.empty(0, np.uint8)  # there is no such thing as an empty mapping
+    mapping: Any = np.ndarray.__new__(np.memmap, data.size, np.uint8, data)
+    mapping.filename, mapping.offset, mapping.mode = os.path.abspath(path), 0, "r"
+    mapping.identity = identity
+    return mapping  # type: ignore[no-any-return]
 
 
 def by_reference(arrays: Sequence[Array]) -> list[Any]:
@@ -82,7 +85,8 @@ class _Recipe:
 
 def _file_recipe(root: Any, mapped_paths: Callable[[], dict[range, str]]) -> _Recipe | None:
     """How to map `root`'s file again. None if no file is known to hold its data."""
-    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)):
+    is_mapped = hasattr(root, "identity") or isinstance(root.base, mmap.mmap)
+    if not (is_mapped and isinstance(root, np.memmap)):
         return None
     if root.mode == "c" or root.filename is None or not os.path.isfile(root.filename):
         return None
@@ -123,7 +127,7 @@ def _mapped_paths() -> dict[range, str]:
     }
 
 
-# Each mapping holds a file descriptor, so the columns of one file share one.
+# A process has only so many mappings, so the columns of one file share one.
 _mappings: weakref.WeakValueDictionary[tuple[str, _Identity], Any] = weakref.WeakValueDictionary()
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from batchline.atomic import replacing
 from batchline.engine.loader import progress_of, spec_of
 from batchline.errors import warn
 from batchline.order import Position
@@ -20,7 +21,8 @@ def save_position(loader: DataLoader[Any], folder: str, rows_per_update: int, si
     if not sized:  # the Trainer will assume one endless epoch
         epoch, cursor, _ = progress_of(loader).position
         saved |= {"epoch": epoch, "batches": cursor // spec_of(loader).batching.stride}
-    Path(folder, _POSITION_FILE).write_text(json.dumps(saved))
+    with replacing(Path(folder, _POSITION_FILE)) as file:
+        file.write(json.dumps(saved).encode())
 
 
 def saved_position(folder: str | None) -> dict[str, Any]:

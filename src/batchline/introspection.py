@@ -89,7 +89,7 @@ def is_array(value: object) -> bool:
 
 def is_plumbing(value: object) -> bool:
     """Whether `value` is a class, a module, or something that changes by itself, as a log does."""
-    module = type(value).__module__ or ""
+    module = str(type(value).__module__)
     return module.startswith(_PLUMBING) or issubclass(type(value), type | types.ModuleType)
 
 

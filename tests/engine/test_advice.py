@@ -363,6 +363,14 @@ def test_padding_to_a_fixed_width_takes_more_than_buckets(calls):
     assert_most_padding_is_gone(before, after)
 
 
+def test_rows_of_one_length_need_no_buckets(calls):
+    rows = [ROWS[0]] * 256
+    _, advice = steps_read(DataLoader(rows, 16, collate_fn=padded_to(256)), calls)
+    assert "longest row" in advice and "BucketSampler" not in advice
+    after, _ = steps_read(DataLoader(rows, 16, collate_fn=padded_to(None)), calls)
+    assert after == 256 * len(ROWS[0])
+
+
 def test_a_stream_sorts_its_rows(calls):
     def sorting():
         rows = iter(ROWS)

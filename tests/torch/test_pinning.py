@@ -31,8 +31,8 @@ with_workers = pytest.mark.parametrize(
 
 
 def test_without_an_accelerator_it_warns_and_changes_nothing(monkeypatch):
-    monkeypatch.delattr(torch, "accelerator", raising=False)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    none = SimpleNamespace(current_accelerator=lambda check_available: None)
+    monkeypatch.setattr(torch, "accelerator", none, raising=False)
     with pytest.warns(UserWarning, match="pin_memory=True has no effect"):
         assert not delivered(Pinnable(), pin_memory=True).pinned
 

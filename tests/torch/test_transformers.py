@@ -357,6 +357,16 @@ def test_labels_move_with_the_ids_that_a_tokenizer_pads_on_the_left(alone):
     assert batch["input_ids"][1] == [[31, 1], [2, 3]] and batch["labels"][1] == [[-100, 4], [5, 6]]
 
 
+def test_with_a_tokenizer_a_transform_gets_what_its_collator_would_give(alone):
+    def flip(batch):
+        return {**batch, "input_ids": batch.input_ids.flip(1), "labels": 1 - batch["labels"]}
+
+    table = bl.Table({"input_ids": bl.Ragged([[1], [2, 3]]), "label": [0, 1]})
+    options = {"processing_class": tokenizer_with(31), "loader_options": {"batch_transform": flip}}
+    batch = first_batch(trainer_for(alone, None, **options), table)
+    assert batch["input_ids"][1] == [[31, 1], [3, 2]] and batch["labels"][1] == [1, 0]
+
+
 def test_a_collator_that_the_user_names_has_the_last_word(alone):
     table, tokenizer = (
         bl.Table({"input_ids": bl.Ragged([[1], [2, 3]], pad_value=9)}),

@@ -53,9 +53,9 @@ def _on_padding(findings: Findings) -> str | None:
     remedies = []
     if padding.width and padding.has_slack:
         remedies.append(f"pad each batch only to its longest row, not to {padding.width:,}")
-    if setting.stream:
+    if padding.is_uneven and setting.stream:
         remedies.append("have the stream sort a few thousand rows at a time by length")
-    elif not setting.bucketed:
+    elif padding.is_uneven and not setting.bucketed:
         remedies.append(
             "pass batch_sampler=batchline.BucketSampler(lengths, "
             f"max_batch_size={padding.rows or '...'}) in place of batch_size and shuffle"

@@ -27,6 +27,7 @@ class Padding(NamedTuple):
         rows: The most that one of the batches has.
         width: The steps in a row, if that is the same in all the batches. Else 0.
         has_slack: Whether one of them is wider than its longest row.
+        is_uneven: Whether one of them has rows of different lengths.
     """
 
     real: int = 0
@@ -34,6 +35,7 @@ class Padding(NamedTuple):
     rows: int = 0
     width: int = 0
     has_slack: bool = False
+    is_uneven: bool = False
 
     @property
     def share(self) -> float:
@@ -46,6 +48,7 @@ class Padding(NamedTuple):
             max(self.rows, other.rows),
             other.width if not self.padded or self.width == other.width else 0,
             self.has_slack or other.has_slack,
+            self.is_uneven or other.is_uneven,
         )
 
 
@@ -93,8 +96,8 @@ def padding_of(batch: Any, expected: bool) -> Padding | None:
         return None
     if len(found) == 1:
         return found[0]
-    real, padded, rows, widths, slack = zip(*found, strict=True)
-    return Padding(sum(real), sum(padded), max(rows), max(widths), any(slack))
+    real, padded, rows, widths, slack, uneven = zip(*found, strict=True)
+    return Padding(sum(real), sum(padded), max(rows), max(widths), any(slack), any(uneven))
 
 
 def is_kept(padding: Padding, batch: Any) -> bool:
@@ -173,7 +176,8 @@ def _as_lengths(field: Any, others: list[Any]) -> Iterator[Padding]:
 
 def _measured(lengths: Array, width: int) -> Padding:
     sizes = lengths.tolist()
-    return Padding(sum(sizes), len(sizes) * width, len(sizes), width, max(sizes, default=0) < width)
+    has_slack, is_uneven = max(sizes, default=0) < width, len({*sizes}) > 1
+    return Padding(sum(sizes), len(sizes) * width, len(sizes), width, has_slack, is_uneven)
 
 
 def _array(field: Any) -> Array | None:

@@ -1,11 +1,12 @@
 """Getting an epoch's batches made: one at a time by the caller, or ahead of time by workers."""
 
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NoReturn, Protocol, Self, TypeAlias
 
 from batchline.diagnostics.hazards import Concern
@@ -56,10 +57,10 @@ class Inline:
         tasks: Iterator[Task],
         fetcher: Fetcher,
         lookahead: int = 0,
-        fetch: Callable[[Task], Any] | None = None,
     ) -> None:
         self._tasks = _drawn_ahead(tasks, lookahead) if lookahead else tasks
-        self._shortcut, self._fetch = fetcher.shortcut(), fetch or fetcher.fetch
+        self._shortcut = fetcher.shortcut()
+        self._fetch: Callable[[Task], Any] = fetcher.fetch
         self.can_run_ahead = fetcher.epoch.seeded or lookahead > 0
 
     def next(self) -> tuple[Task, Any]:
@@ -72,6 +73,50 @@ class Inline:
 
     def close(self) -> None:
         self._tasks = iter(())
+
+
+class StandingIn(Inline):
+    """Stands in for workers, under global generators that it swaps in for each batch.
+
+    That is sound only while the training loop waits. If another thread asks for a batch, as a
+    prefetcher's does, workers take over.
+
+    Args:
+        start_workers: Gives a feed of some tasks.
+        replays: Whether those must make the earlier batches again, to advance their generators.
+    """
+
+    def __init__(
+        self,
+        tasks: Iterator[Task],
+        fetcher: Fetcher,
+        lookahead: int,
+        fetch: Callable[[Task], Any],
+        start_workers: Callable[[Iterator[Task]], Feed],
+        replays: bool,
+    ) -> None:
+        super().__init__(tasks, fetcher, lookahead)
+        self._fetch = fetch
+        self._start_workers, self._done = start_workers, deque[Task](maxlen=None if replays else 0)
+        self._workers: Feed | None = None
+        self._main = threading.main_thread().ident
+
+    def next(self) -> tuple[Task, Any]:
+        if self._workers is None and threading.get_ident() != self._main:
+            self._workers = self._start_workers(chain(self._done, self._tasks))
+            for _ in self._done:
+                with suppress(Exception):  # it has been raised already
+                    self._workers.next()
+        if self._workers:
+            return self._workers.next()
+        self._done.append(task := next(self._tasks))
+        batch = self._shortcut(task.keys)
+        return task, self._fetch(task) if batch is None else batch
+
+    def close(self) -> None:
+        super().close()
+        if self._workers:
+            self._workers.close()
 
 
 def _drawn_ahead(tasks: Iterator[Task], count: int) -> Iterator[Task]:

@@ -183,6 +183,8 @@ class LoaderIterator:
             self._next = None  # type: ignore[assignment]
             opened.feed.close()
 
+    _shutdown_workers = close  # torch's name, which many programs call
+
     def __del__(self, is_finalizing: Callable[[], bool] = is_finalizing) -> None:
         if not is_finalizing():  # by then the executors have stopped their own workers
             self.close()

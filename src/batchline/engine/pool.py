@@ -147,6 +147,8 @@ class WorkerPool:
         if self._persistent:
             self._dismiss(self._persistent)
 
+    _shutdown_workers = close  # as in `loader._iterator._shutdown_workers()`, written for torch
+
 
 def _can_be_checked(team: Team, signature: Signature) -> bool:
     """Whether batches made ahead do no harm, and any change that would show in them is seen."""

@@ -1,12 +1,13 @@
 """Choosing where a spec's batches are made, and starting the workers that make them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from batchline.diagnostics.monitor import Route
 from batchline.diagnostics.outline import Outline
-from batchline.engine.feeds import Feed, Inline, Prefetch
+from batchline.engine.feeds import Feed, Inline, Prefetch, StandingIn
 from batchline.engine.fetch import Fetcher, Place
 from batchline.engine.schedule import Agenda
 from batchline.engine.spec import Epoch, Recipe, Spec
@@ -72,10 +73,18 @@ class Team:
         if kind != "inline":
             return self._prefetch(kind, workers.number, recipe, epoch, agenda.tasks)
         lookahead = workers.number * (workers.prefetch_factor or 0)
-        if bypassed and fetcher.work is Work.USER and not epoch.seeded:
-            fetch = InTurns(fetcher.fetch, self._base_seed, workers.number)
-            return Inline(agenda.tasks, fetcher, lookahead, fetch)
-        return Inline(agenda.tasks, fetcher, lookahead)
+        if not (bypassed and fetcher.work is Work.USER):
+            return Inline(agenda.tasks, fetcher, lookahead)
+
+        def start_workers(tasks: Iterator[Task]) -> Feed:
+            job = LoadingJob(recipe, None, self._base_seed, self._frozen)
+            processes = self._start("processes", job, workers.number)
+            return Prefetch(processes, workers._replace(persistent=False), epoch, tasks).fill()
+
+        fetch: Callable[[Task], Any] = fetcher.fetch
+        if not epoch.seeded:
+            fetch = InTurns(fetch, self._base_seed, workers.number)
+        return StandingIn(agenda.tasks, fetcher, lookahead, fetch, start_workers, not epoch.seeded)
 
     def _choose(self, fetcher: Fetcher, epoch: Epoch) -> str:
         workers = self.spec.workers

@@ -45,7 +45,7 @@ def _pinning_for() -> str | None:
     try:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
     except (AttributeError, TypeError):  # torch before 2.7, whose loader pins only for CUDA
-        accelerator = torch.device("cuda") if torch.cuda.is_available() else None
+        return "cuda" if torch.cuda.is_available() else None  # and does not warn
     if accelerator is None or accelerator.type == "mps":
         why = "no accelerator is found" if accelerator is None else "MPS does not support it"
         warn(f"pin_memory=True has no effect, as {why}.")

@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch.utils import data as stock
+from torch.utils.data.dataloader import DataLoader as StockLoader  # programs rebind its other name
 
 from batchline.audience import Audience
 from batchline.diagnostics.report import Report
@@ -45,7 +46,7 @@ class _TorchOptions(LoaderOptions):
             torch.device(self.device)  # refuses a misspelt one now
 
 
-class DataLoader(Loader, stock.DataLoader[T_co]):
+class DataLoader(Loader, StockLoader[T_co]):
     """torch's `DataLoader`, faster, and with what it lacks.
 
     It takes all of torch's arguments. With the options below at their defaults it gives the same
@@ -65,7 +66,7 @@ class DataLoader(Loader, stock.DataLoader[T_co]):
         return_step: Yield `(batch, Step)`.
         shuffle_buffer: For a stream, how many rows to shuffle among.
         vectorize: Run a `__getitem__` that provably only indexes arrays once per batch.
-        device: Deliver batches on this device. `Padded.lengths` stays on the CPU.
+        device: Deliver batches on this device. It leaves `Padded.lengths` on the CPU.
 
     Examples:
         >>> list(DataLoader(torch.arange(5), batch_size=2))
@@ -123,7 +124,7 @@ class DataLoader(Loader, stock.DataLoader[T_co]):
         ):
             collate_fn = collate  # so that a stock loader built from this one still pads
         drops_a_step = bool(shard) and batch_sampler is not None and drop_last
-        stock.DataLoader.__init__(
+        StockLoader.__init__(
             self,
             dataset,
             batch_size,
@@ -224,7 +225,7 @@ class DataLoader(Loader, stock.DataLoader[T_co]):
 
     def __iter__(self) -> Any:
         if isinstance(self.dataset, stock.IterDataPipe) and self._is_plain():
-            return stock.DataLoader.__iter__(self)  # they seed and shard in ways of their own
+            return StockLoader.__iter__(self)  # they seed and shard in ways of their own
         if self.timeout and not self.num_workers:
             raise AssertionError("timeout needs workers to wait for: set num_workers, or timeout=0")
         if self.num_workers and self.prefetch_factor is not None and self.prefetch_factor <= 0:
@@ -294,7 +295,7 @@ class DataLoader(Loader, stock.DataLoader[T_co]):
             self.batch_sampler if batched else self.sampler,  # type: ignore[arg-type]
             batched,
             self.generator,
-            partial(stock.DataLoader.__len__, self),
+            partial(StockLoader.__len__, self),
             self.check_worker_number_rationality,
         )
 
@@ -355,7 +356,7 @@ def sharded_copy(
     return sharded
 
 
-def copy_reading(loader: DataLoader[T_co], model: stock.DataLoader[Any]) -> DataLoader[T_co]:
+def copy_reading(loader: DataLoader[T_co], model: StockLoader[Any]) -> DataLoader[T_co]:
     """A copy of an unseeded loader that reads what a stock loader made from it would."""
     ours = copy.copy(loader)
     dataset = model.dataset
@@ -376,8 +377,20 @@ def is_plain(loader: DataLoader[Any]) -> bool:
     return loader._is_plain() and loader._options.on_error == "raise"
 
 
+def blank_loader() -> DataLoader[Any]:
+    """One that has yet to be given torch's attributes. No constructor runs: one may be patched."""
+    loader = DataLoader.__new__(DataLoader)
+    loader._set_up(_DEFAULT_OPTIONS, Progress(), Report())
+    loader._show_proxies()
+    return loader
+
+
 def adopt_samplers(loader: DataLoader[Any]) -> None:
     """Have a loader that was given a stock one's attributes take its samplers for its own."""
     is_torchs = loader.batch_size is not None and type(loader.batch_sampler) is stock.BatchSampler
     loader._torchs_batcher = loader.batch_sampler if is_torchs else None
     loader._torchs_shuffle = loader.sampler if type(loader.sampler) is stock.RandomSampler else None
+
+
+_DEFAULTS = DataLoader.__init__.__kwdefaults__ or {}
+_DEFAULT_OPTIONS = _TorchOptions(**{x.name: _DEFAULTS[x.name] for x in fields(_TorchOptions)})

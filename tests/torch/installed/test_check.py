@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -94,7 +95,7 @@ def test_a_sampler_that_is_changed_during_the_epoch_is_no_difference(install):
 
 class Once(stock.IterableDataset):
     def __init__(self):
-        self.rows = iter(range(4))
+        self.rows = (row for row in range(4))
 
     def __iter__(self):
         return self.rows
@@ -103,7 +104,7 @@ class Once(stock.IterableDataset):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: stock.DataLoader(Once()), "stream is used up"),
+        (lambda: stock.DataLoader(Once()), "stream cannot be copied"),
         (lambda: stock.DataLoader(range(4), sampler=iter(range(4))), "sampler is used up"),
         (lambda: batchline.torch.DataLoader(range(4), seed=0), "does not have"),
     ],
@@ -112,6 +113,56 @@ def test_what_cannot_be_read_twice_is_read_once_with_a_warning(install, make, re
     install(check=True)
     with pytest.warns(UserWarning, match=f"cannot check.*{reason}"):
         assert [int(batch) for batch in make()] == [0, 1, 2, 3]
+
+
+RNG = np.random.default_rng(0)
+
+
+class Drawing(Plain):
+    def __getitem__(self, i):
+        return RNG.random()
+
+
+class Shuffling(stock.IterableDataset):
+    def __init__(self):
+        self.files, self.state = [*range(8)], {"read": 0}
+
+    def __iter__(self):
+        random.shuffle(self.files)
+        for file in self.files:
+            self.state["read"] += 1
+            yield file
+
+
+def test_generators_and_streams_move_as_in_one_pass(install):
+    def run():
+        random.seed(0)
+        RNG.bit_generator.state = np.random.default_rng(0).bit_generator.state
+        rng, stream = random.Random(1), Shuffling()
+        drawing = stock.DataLoader(Drawing(), 4, collate_fn=lambda rows: rng.sample(rows, 2))
+        return list(drawing), list(stock.DataLoader(stream, 3, collate_fn=list)), stream.state
+
+    expected = run()
+    install(check=True)
+    assert run() == expected
+
+
+def test_a_sample_that_grows_with_each_reading_is_a_difference(install):
+    class Growing(list):
+        def __getitem__(self, i):
+            (row := super().__getitem__(i)).append(0)
+            return row
+
+    install(check=True)
+    with pytest.raises(RuntimeError, match="edits its stored samples"):
+        next(iter(stock.DataLoader(Growing([[1], [2]]), 2, collate_fn=list)))
+
+
+def test_a_loader_on_a_thread_is_not_rewound(install):
+    install(check=True)
+    batches = iter(stock.DataLoader(range(3), collate_fn=sum))
+    with ThreadPoolExecutor(1) as thread, pytest.warns(UserWarning, match="on a thread"):
+        assert thread.submit(list, batches).result() == [0, 1, 2]
 
 
 MAKERS = [

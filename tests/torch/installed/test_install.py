@@ -1,6 +1,7 @@
 """torch's own class, once ours has been installed behind it."""
 
 import copy
+import functools
 import gc
 import multiprocessing
 import pickle
@@ -135,3 +136,22 @@ def test_neither_data_nor_workers_outlive_their_loader(install):
     del loader
     gc.collect()
     assert dataset() is None and {*multiprocessing.active_children()} <= others
+
+
+@pytest.mark.parametrize("check", [False, True])
+def test_a_program_may_patch_the_class_too(install, monkeypatch, check):
+    install(check)
+    init = DataLoader.__init__
+    monkeypatch.setattr(stock, "DataLoader", functools.partial(DataLoader, collate_fn=sum))
+    monkeypatch.setattr(DataLoader, "__init__", lambda self, x, **more: init(self, x, 2, **more))
+    assert list(stock.DataLoader([1, 2, 3])) == [3, 3]
+
+
+def test_workers_stop_by_torchs_private_name(install):
+    install()
+    others = {*multiprocessing.active_children()}
+    loader = DataLoader(Noisy(), num_workers=1, persistent_workers=True)
+    batches, lasting = iter(DataLoader(Noisy(), num_workers=1)), iter(loader)
+    batches._shutdown_workers()
+    loader._iterator._shutdown_workers()
+    assert {*multiprocessing.active_children()} <= others and lasting is not batches

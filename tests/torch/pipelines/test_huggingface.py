@@ -1,5 +1,10 @@
 """Hugging Face datasets and collators, with generated rows, against the libraries themselves."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+from multiprocessing import active_children
+
 import datasets
 import numpy as np
 import pyarrow as pa
@@ -186,6 +191,23 @@ def test_the_masks_of_workers_are_drawn_without_them(workers):
         tokens(0), hf.DataCollatorForLanguageModeling(tokenizer()), num_workers=workers
     )
     assert report.executor == "inline"
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("first", [0, 3])
+def test_workers_take_over_from_a_thread_that_would_disturb_the_loops_draws(seed, first):
+    arguments = {"collate_fn": hf.DataCollatorForLanguageModeling(tokenizer()), "num_workers": 2}
+    torch.manual_seed(0)
+    oracle = stock.DataLoader if seed is None else partial(DataLoader, seed=seed, vectorize=False)
+    expected = facts([dict(batch) for batch in oracle(tokens(0), 2, **arguments)])
+    torch.manual_seed(0)
+    batches = iter(DataLoader(tokens(0), 2, seed=seed, **arguments))
+    found, others = [*islice(batches, first)], {*active_children()}
+    with ThreadPoolExecutor(1) as thread:
+        found.append(thread.submit(next, batches).result())
+        assert len({*active_children()} - others) == 2
+        found += thread.submit(list, batches).result()
+    assert facts([*map(dict, found)]) == expected
 
 
 def test_a_collator_with_a_generator_of_its_own():

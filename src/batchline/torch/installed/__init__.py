@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch.utils import data as stock
+from torch.utils.data.dataloader import DataLoader as StockLoader
 
 from batchline.diagnostics.report import Report
 from batchline.engine.pool import WorkerPool
-from batchline.torch.installed.checking import checked
+from batchline.torch.installed.checking import Checked
 from batchline.torch.installed.ledger import entry_for
-from batchline.torch.installed.twins import twin_of
+from batchline.torch.installed.twins import our_twin
 from batchline.torch.loader import DataLoader
 
 _PRIVATE_HOOKS = "_get_iterator", "_index_sampler", "_auto_collation"
@@ -47,13 +48,13 @@ def install(check: bool = False, *, report: bool = False) -> None:
     if _wishes.is_installed:
         return
     _wishes.is_installed = True
-    torchs, ours = stock.DataLoader.__iter__, DataLoader.__iter__
+    torchs, ours = StockLoader.__iter__, DataLoader.__iter__
 
     @functools.wraps(torchs)
-    def hand_over(loader: stock.DataLoader[Any]) -> Any:
+    def hand_over(loader: StockLoader[Any]) -> Any:
         if _stays_torchs(loader):
             return torchs(loader)
-        twin = twin_of(loader, DataLoader)
+        twin = our_twin(loader)
         twin._iterator = loader._iterator  # which Lightning clears, to stop persistent workers
         iterator = iter(twin)
         loader._iterator = twin._iterator
@@ -64,23 +65,23 @@ def install(check: bool = False, *, report: bool = False) -> None:
         if not (_wishes.check or _wishes.report):
             return ours(loader)
         entry = entry_for(loader, _wishes.report)
-        return checked(loader, ours, torchs, entry) if _wishes.check else ours(loader)
+        return Checked(loader, ours, torchs, entry) if _wishes.check else ours(loader)
 
-    stock.DataLoader.__iter__ = hand_over  # type: ignore[method-assign,assignment]
-    stock.DataLoader.report = _report  # type: ignore[attr-defined]
-    DataLoader.__iter__ = watch  # type: ignore[method-assign,assignment]
+    StockLoader.__iter__ = hand_over  # type: ignore[method-assign]
+    StockLoader.report = _report  # type: ignore[attr-defined]
+    DataLoader.__iter__ = watch  # type: ignore[method-assign]
 
 
-def _stays_torchs(loader: stock.DataLoader[Any]) -> bool:
+def _stays_torchs(loader: StockLoader[Any]) -> bool:
     """Whether it relies on the insides of torch's iterator, or already has one running."""
     kind = type(loader)
     return (
         isinstance(loader, DataLoader)
         or isinstance(loader.dataset, stock.IterDataPipe | stock.MapDataPipe)
-        or any(getattr(kind, x) is not getattr(stock.DataLoader, x) for x in _PRIVATE_HOOKS)
+        or any(getattr(kind, x) is not getattr(StockLoader, x) for x in _PRIVATE_HOOKS)
         or not isinstance(getattr(loader, "_iterator", False), WorkerPool | None)
     )
 
 
-def _report(loader: stock.DataLoader[Any]) -> Report:
-    return twin_of(loader, DataLoader).report()
+def _report(loader: StockLoader[Any]) -> Report:
+    return our_twin(loader).report()

@@ -34,6 +34,7 @@ def _facts(ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(ours, torch.Tensor):
         yield ".dtype", str(ours.dtype), str(theirs.dtype)
         yield ".device", str(ours.device), str(theirs.device)
+        yield ".requires_grad", ours.requires_grad, theirs.requires_grad
         yield ".layout", str(ours.layout), str(theirs.layout)
         if _is_dense(ours):
             yield ".shape", tuple(ours.shape), tuple(theirs.shape)
@@ -97,7 +98,7 @@ def _unpacked(tensor: torch.Tensor) -> Any:
         return tensor.unbind()
     if tensor.is_quantized:
         return tensor.dequantize()
-    sparse = tensor.to_sparse_coo().coalesce()
+    sparse = tensor.to_sparse_coo().coalesce()  # type: ignore[no-untyped-call]
     return tuple(sparse.shape), sparse.indices(), sparse.values()
 
 
@@ -108,5 +109,5 @@ def _keeps_all_in_attributes(value: object) -> bool:
 
 
 def _pickled(value: object) -> list[Any]:
-    _, *parts = value.__reduce_ex__(4)
+    parts = value.__reduce_ex__(4)[1:]
     return [[*part] if isinstance(part, Iterator) else part for part in parts]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from transformers import BatchEncoding
 
 from batchline.errors import warn
 from batchline.seeding import rng
@@ -28,16 +29,22 @@ class ModelInputs:
 
     Attributes:
         wanted: The model's arguments, or None to keep every column.
-        padding: That of the Trainer's tokenizer, if it has one.
+        padding: That of the Trainer's tokenizer, if it has one. Where the source has `input_ids`,
+            this then stands for the tokenizer's collator, and so comes before the transform.
     """
 
     transform: Callable[[Any], Any] | None
     wanted: Collection[str] | None
     padding: TokenizerPadding | None
 
-    def __call__(self, batch: Any) -> dict[str, Any]:
-        if self.transform is not None:
-            batch = self.transform(batch)
+    def __call__(self, batch: Any) -> Any:
+        if self.transform is None:
+            return self._arguments(batch)
+        if self.padding is not None and isinstance(batch, Mapping) and "input_ids" in batch:
+            return self.transform(BatchEncoding(self._arguments(batch)))
+        return self._arguments(self.transform(batch))
+
+    def _arguments(self, batch: Any) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
             raise TypeError(
                 f"the Trainer needs a dict of the model's arguments, not a {type(batch).__name__}. "

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from batchline.kernels import Array
+from batchline.sources.images.decoding import quick_decoder
 from batchline.torch.vectorize.libraries._geometry import Later, cut
 from batchline.torch.vectorize.runtime import require
 
@@ -104,10 +105,8 @@ def _top_of_jpeg(image: Any, data: bytes, mode: str, rows: int) -> Array | None:
 
 
 def _decode_jpeg(data: bytes | bytearray, mode: str, out: Array | None = None) -> Array:
-    import simplejpeg
-
     space = "RGB" if mode == "RGB" else "GRAY"
-    pixels: Array = simplejpeg.decode_jpeg(
+    pixels: Array = quick_decoder().decode_jpeg(
         data, space, fastdct=False, fastupsample=False, strict=True, buffer=out
     )
     return pixels
@@ -116,14 +115,13 @@ def _decode_jpeg(data: bytes | bytearray, mode: str, out: Array | None = None) -
 @cache
 def _decoders_agree() -> bool:
     """simplejpeg is optional, and Pillow's libjpeg may be one that rounds in other ways."""
+    if quick_decoder() is None:
+        return False
     noise = np.random.default_rng(0).integers(0, 256, (43, 21, 3), np.uint8)
     for subsampling in range(3):
         Image.fromarray(noise).save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
         data, expected = file.getvalue(), np.asarray(image := Image.open(file))
-        try:
-            found, top = _decode_jpeg(data, "RGB"), _top_of_jpeg(image, data, "RGB", 16)
-        except ImportError:
-            return False
+        found, top = _decode_jpeg(data, "RGB"), _top_of_jpeg(image, data, "RGB", 16)
         if (found != expected).any() or (top is not None and (top[:16] != expected[:16]).any()):
             return False
     return True

@@ -98,7 +98,7 @@ def _file_recipe(root: Any, mapped_paths: Callable[[], dict[range, str]]) -> _Re
         address = root.ctypes.data
         unchanged = any(address in span for span, name in paths.items() if name == path)
     elif (unchanged := _holds(path, root)) and root.mode == "r":
-        root.identity = identity
+        vars(root)["identity"] = identity
     return _Recipe(_map_again, path, identity) if unchanged else None
 
 

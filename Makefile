@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard native/*)
 KERNEL_TESTS := tests/test_kernels.py tests/test_pixels.py
 
-.PHONY: demo test lint bench publish docs interop oldest vision sanitize arm clean
+.PHONY: demo test lint bench publish docs interop oldest oldest-trainer vision sanitize arm clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/sequence_classifier.py
@@ -43,6 +43,14 @@ interop:
 OLDEST_TESTS ?= tests/files tests/platforms tests/sources tests/torch tests/test_generators.py $(KERNEL_TESTS)
 oldest: $(OLDEST_VENV)/.oldest
 	$(OLDEST_VENV)/bin/pytest -n 2 --dist worksteal $(OLDEST_TESTS)
+
+# transformers resumes only from torch 2.6 on, so its oldest release is also tested on today's torch.
+OLDEST_TRAINER := $(shell grep -E '^(accelerate|tokenizers|transformers)==' requirements-oldest.txt) \
+	datasets==4.4.1 dill==0.4.0 huggingface_hub==0.36.2 multiprocess==0.70.18 anyio h11 httpcore httpx
+oldest-trainer: $(VENV)/.dev
+	$(BIN)/pip install -q --no-deps --upgrade --target build/oldest-trainer $(OLDEST_TRAINER)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath build/oldest-trainer) \
+		$(BIN)/pytest -p timeout tests/torch/test_transformers.py
 
 # The summaries' tests with a current torchvision, which needs the benchmarks' torch.
 vision: $(BENCH_VENV)/.bench

@@ -16,10 +16,10 @@ jobs:
       matrix:
         include:
           - {os: ubuntu-22.04, python: "3.11.0", targets: oldest}
-          - {os: ubuntu-24.04, python: "3.11", targets: test docs TORCH=2.13.0}
+          - {os: ubuntu-24.04, python: "3.11", targets: test oldest-trainer docs TORCH=2.13.0}
           - {os: ubuntu-24.04, python: "3.14", targets: test TORCH=2.16.0}
     env:
-      # Ray, torchrun and several ranks run in a network namespace. Without one they now fail.
+      # Ray, torchrun and several ranks run in a network namespace. Without one they fail.
       BATCHLINE_NAMESPACES: required
     steps:
       - uses: actions/checkout@v4

@@ -185,7 +185,8 @@ OPTIONS = {
 @ranks.one_and_several("outside", "hook")
 def test_rebuilds_keep_every_option(place, where):
     added = inspect.signature(DataLoader).parameters.keys() - {"shard", "shuffle_buffer"}
-    assert added - inspect.signature(stock.DataLoader).parameters.keys() <= OPTIONS.keys()
+    torchs = {*inspect.signature(stock.DataLoader).parameters, "in_order"}  # which came in 2.6
+    assert added - torchs <= OPTIONS.keys()
     built, hook = [], where == "hook"
 
     def make():

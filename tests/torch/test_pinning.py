@@ -289,7 +289,7 @@ def test_the_caller_keeps_its_cores_and_may_exit_while_pinning_is_stuck():
 
         torch.set_num_threads(3)
         with simulating(pytest.MonkeyPatch()):
-            iterator = iter(DataLoader(range(9), num_workers=2, collate_fn=Batch, pin_memory=True))
+            iterator = iter(DataLoader(range(9), num_workers=1, collate_fn=Batch, pin_memory=True))
             print(next(iterator), torch.get_num_threads())
     """
     assert run_python(code=code).stdout == "1 3\n"

@@ -53,6 +53,9 @@ BY_LENGTH = (
 )
 REBALANCED = ["rebalanced"] * hasattr(transformers.trainer_pt_utils, "BatchRebalanceSampler")
 IN_ORDER = {"shuffle": False}
+resumes = pytest.mark.skipif(
+    torch.__version__ < "2.6", reason="transformers refuses to load a checkpoint before torch 2.6"
+)
 
 # On several CPU processes, transformers 4.57 loads any checkpoint onto "cpu:0", unknown to torch.
 torch.serialization.register_package(
@@ -172,6 +175,7 @@ def setup_of(kind):
     }[kind]
 
 
+@resumes
 @ranks.one_and_several(
     "augmented",
     "accumulated",
@@ -200,6 +204,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(place, kind):
         assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
 
 
+@resumes
 def test_a_resume_with_another_batch_size_says_that_it_is_not_exact(alone):
     trainer_for(alone, TABLE, {"save_strategy": "steps", "save_steps": 2, "max_steps": 2}).train()
     trainer = trainer_for(alone, TABLE, {"gradient_accumulation_steps": 2, "max_steps": 3})
@@ -207,6 +212,7 @@ def test_a_resume_with_another_batch_size_says_that_it_is_not_exact(alone):
         trainer.train(str(alone.folder / "checkpoint-2"))
 
 
+@resumes
 def test_a_resume_with_other_data_says_so_and_goes_on(alone):
     trainer_for(alone, TABLE, {"save_strategy": "steps", "save_steps": 2, "max_steps": 2}).train()
     fewer = torch.utils.data.Subset(TABLE, range(20))
@@ -216,6 +222,7 @@ def test_a_resume_with_other_data_says_so_and_goes_on(alone):
     assert len(trainer.seen) == 3
 
 
+@resumes
 def test_ignore_data_skip_starts_the_epoch_again(alone):
     unbroken = trainer_for(alone, TABLE, {"save_strategy": "steps", "save_steps": 8})
     unbroken.train()
@@ -224,6 +231,7 @@ def test_ignore_data_skip_starts_the_epoch_again(alone):
     assert resumed.seen == unbroken.seen[6:8]
 
 
+@resumes
 @pytest.mark.parametrize("own_loader", [False, True])
 def test_a_stock_loader_still_resumes_the_stock_way(alone, own_loader):
     class Own(Trainer):
@@ -242,6 +250,7 @@ def test_a_stock_loader_still_resumes_the_stock_way(alone, own_loader):
     assert resumed.seen == unbroken.seen[2:]
 
 
+@resumes
 def test_a_stock_trainers_checkpoint_can_be_resumed(alone):
     saving = {"save_strategy": "steps", "save_steps": 1, "max_steps": 1}
     trainer_for(alone, Augmented(), saving, kind=transformers.Trainer).train()
@@ -273,6 +282,7 @@ def test_each_mask_comes_from_its_own_column(alone, encoder):
     assert {name: batch[name].tolist() for name in batch if "mask" in name} == expected
 
 
+@resumes
 def test_a_resume_seeks_and_each_batch_is_one_gather(alone):
     trainer_for(alone, Counted(), {"save_strategy": "steps", "save_steps": 9}).train()
     source = Counted()
@@ -409,6 +419,7 @@ def test_seq2seq_trains_and_generates_as_the_stock_trainer_does(place, kind):
         assert_same(ours.model.state_dict(), stock.model.state_dict())
 
 
+@resumes
 def test_seq2seq_resumes(alone):
     make = partial(trainer_for, alone, PAIRS_TABLE, kind=Seq2SeqTrainer)
     unbroken = make({"save_strategy": "steps", "save_steps": 8})

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchline.introspection import is_array
 from batchline.kernels import Array
 from batchline.structure import Padded, children, is_text
-from batchline.tensors import is_plain_tensor, is_tensor, memory_of
+from batchline.tensors import is_plain_tensor, memory_of
 
 _LOOKS = 3  # at batches that show no padding, before the rest are taken to have none
 _REST = 100  # times as long as a look took, before the next
@@ -106,7 +107,7 @@ def is_kept(padding: Padding, batch: Any) -> bool:
         return any(
             abs(width - padding.width) <= 2
             for _, field in _fields(batch)
-            if len(shape := getattr(field, "shape", ())) > 1 and padding.rows in shape[:2]
+            if is_array(field) and len(shape := field.shape) > 1 and padding.rows in shape[:2]
             for width in shape
         )
     except Exception:
@@ -119,7 +120,8 @@ def _fields(value: Any, name: object = "", depth: int = 0) -> Iterator[tuple[str
     if items is None:
         yield str(name), value
     elif len(items) <= _MOST_FIELDS and depth < _MOST_DEPTH:
-        names = getattr(value, "_fields", None) or getattr(value, "__dataclass_fields__", None)
+        kind = type(value)  # since an instance may make up any attribute
+        names = getattr(kind, "_fields", None) or getattr(kind, "__dataclass_fields__", None)
         names = value if isinstance(value, Mapping) else names or [""] * len(items)
         for key, item in zip(names, items, strict=False):
             yield from _fields(item, key, depth + 1)
@@ -131,7 +133,7 @@ def _is_attention_mask(name: str) -> bool:
 
 def _guessed(fields: list[tuple[str, Any]]) -> Iterator[Padding]:
     """The padding that each field would stand for, if it looks like a mask or like lengths."""
-    arrays = [(name, x) for name, x in fields if isinstance(x, np.ndarray) or is_tensor(x)]
+    arrays = [(name, x) for name, x in fields if is_array(x)]
     wide = [x for _, x in arrays if x.ndim > 1]
     for name, field in arrays:
         others = [x for x in wide if x is not field]

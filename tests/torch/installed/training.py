@@ -50,7 +50,8 @@ def with_transformers(net, folder):
         folder, use_cpu=True, report_to=[], save_steps=10, learning_rate=0.1, disable_tqdm=True
     )
     Trainer(net, settings, train_dataset=rows).train()
-    Trainer(net, settings, train_dataset=rows).train(f"{folder}/checkpoint-10")
+    if torch.__version__ >= "2.6":  # before which transformers refuses to resume
+        Trainer(net, settings, train_dataset=rows).train(f"{folder}/checkpoint-10")
 
 
 def with_lightning(net, folder):

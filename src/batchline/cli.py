@@ -55,8 +55,7 @@ def _inspect(given: argparse.Namespace) -> Iterator[str]:
 
     batch_size = whole_number("--batch-size", given.batch_size)
     scan, summary = _run(given, lambda tables: summarise(tables, batch_size))
-    names, detected = [file.name for file in scan.files], scan.reader.detected
-    files = [{"path": path, "format": scan.formats[path], **detected[path]} for path in names]
+    files = [{"path": file.name, **file.detected, **scan.reader.detected} for file in scan.files]
     if given.json:
         yield from json.dumps(_jsonable({"files": files, **summary}), indent=2).splitlines()
         return
@@ -219,7 +218,7 @@ def _add_reading_options(add: Callable[..., object]) -> None:
     add("--missing", metavar="WORD", help="a word that stands for no value", **repeated)
     add("--fill", type=_pair, metavar="COLUMN=VALUE", help="replaces missing values", **repeated)
     add("--names", type=names, metavar="A,B", help="for a file that has no header")
-    add("--format", choices=FORMATS)
+    add("--format", choices=[*FORMATS])
     add("--field", metavar="KEY", help="the key of a JSON document that holds the records")
     add("--encoding", help="such as cp1251")
     add("--delimiter", type=lambda text: text.replace("\\t", "\t"), help="such as ::, \\t or \\s+")

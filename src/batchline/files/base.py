@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -69,20 +69,6 @@ class Options:
     def wants(self, column: str) -> bool:
         return self.columns is None or column in self.columns
 
-    def check_names(self, path: str, found: Sequence[str]) -> None:
-        """Raise if an option names a column that is not among those `found` in `path`."""
-        by_name = {"types": self.types, "missing": self.missing, "fill": self.fill}
-        named = {
-            option: [*value] for option, value in by_name.items() if isinstance(value, Mapping)
-        }
-        for option, names in {"columns": self.columns or [], **named}.items():
-            for name in names:
-                if name not in found and self.wants(name):
-                    raise ValueError(
-                        f"{path} has no column {name!r}, which {option}= names. "
-                        f"Its columns are {excerpt([*found], 300)}."
-                    )
-
 
 class Piece(NamedTuple):
     """Consecutive rows of a file."""
@@ -91,8 +77,6 @@ class Piece(NamedTuple):
     """A pyarrow table."""
     where: Callable[[int], str]
     """Names the file and the line of one of its rows."""
-    position: int
-    """How many bytes of the file have been read."""
 
 
 class Reader(ABC):
@@ -100,19 +84,15 @@ class Reader(ABC):
 
     A reader starts from the narrowest types and widens them as it meets values that do not fit.
     Whenever its `verdict` changes, the pieces before are out of date, and are read again.
+    `partitions` are the columns that the names of folders supply.
     """
 
-    accepts: tuple[str, ...] = ()
-    """The options that apply to this format, beyond those that apply to all."""
-
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.detected: dict[str, dict[str, Any]] = {}
-        """For each file, what was found out about it."""
+    def __init__(self, options: Options, partitions: Sequence[str]) -> None:
+        self.options, self._partitions = options, partitions
+        self.detected: dict[str, Any] = {}
+        """What was found out about all files together."""
         self.warnings: dict[str, str] = {}
         """For some columns and files, what the user should know about them."""
-        self.partitions: Sequence[str] = ()
-        """Columns that the names of folders supply."""
         self._first: tuple[str, Sequence[str]] | None = None
 
     @abstractmethod
@@ -126,15 +106,16 @@ class Reader(ABC):
     def settle(self) -> None:  # noqa: B027
         """Decide what only the whole of the files can tell."""
 
-    def note(self, file: "File", detected: dict[str, Any], warning: str = "") -> None:
-        """Record what was found out about a file. A guess at an encoding is told once."""
-        self.detected[file.name] = detected
-        if warning:
-            self.warnings.setdefault(f"encoding {detected['encoding']}", warning)
-
     def check_columns(self, path: str, where: str, found: Sequence[str]) -> None:
         """Raise unless a file has the columns that the options name, and those of the others."""
-        self.options.check_names(path, [*found, *self.partitions])
+        for option in ("columns", "types", "missing", "fill"):
+            given = getattr(self.options, option) or ()
+            for name in given if option == "columns" or isinstance(given, Mapping) else ():
+                if name not in found and name not in self._partitions and self.options.wants(name):
+                    raise ValueError(
+                        f"{path} has no column {name!r}, which {option}= names. "
+                        f"Its columns are {excerpt([*found, *self._partitions], 300)}."
+                    )
         if self._first is None or self._first[0] == path:
             self._first = path, found
         first, expected = self._first
@@ -143,6 +124,18 @@ class Reader(ABC):
                 f"{where}: the columns are {excerpt([*found], 300)}, but {first} has "
                 f"{excerpt([*expected], 300)}. Choose those that all files share with columns=."
             )
+
+
+def grouped(parts: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    """Tables or record batches in groups of about `size` bytes. The last group may be empty."""
+    group, held = list[Any](), 0
+    for part in parts:
+        group.append(part)
+        if (held := held + part.get_total_buffer_size()) >= size:
+            yield group
+            group.clear()
+            held = 0
+    yield group
 
 
 def name_line(path: str, lines: Sequence[int], row: int) -> str:

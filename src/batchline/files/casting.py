@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from batchline.files.base import excerpt
-from batchline.files.cells import first_misfit, matches, tidy, with_decimal_point, without_empty
+from batchline.files.cells import MISFIT, first_misfit, matches, tidy, with_decimal_point
 from batchline.sources.arrow_columns import Objects
 from batchline.sources.arrow_types import (
     JSON,
@@ -38,7 +38,6 @@ _PYTHON_TYPES = {
     "object": JSON,
 }
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
-_MISFIT = (ValueError, NotImplementedError, OverflowError, RecursionError, pa.ArrowTypeError)
 _ITEM = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[][()]|[^][()\s,]+""")
 
 
@@ -95,18 +94,9 @@ def convert(
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
     cast = partial(_cast, kind, wanted, decimal)
-
-    def fits(part: Any) -> bool:
-        try:
-            cast(part)
-        except _MISFIT:
-            return False
-        return True
-
-    try:
+    with suppress(*MISFIT):
         return cast(column)
-    except _MISFIT:
-        row = first_misfit(column, fits)
+    row = first_misfit(column, cast)
     value = excerpt(column[row].as_py()) if len(column) else column.type
     raise ValueError(
         f"{where(row)}: {value} in column {excerpt(name)} cannot be read as "
@@ -144,7 +134,7 @@ def as_json(values: list[Any], kind: Any = JSON) -> Any:
 def _cast(kind: Any, wanted: Any, decimal: str | None, column: Any) -> Any:
     column = plain(column)
     if is_json(kind) and is_text(column.type):
-        column = pa.ExtensionArray.from_storage(JSON, without_empty(column))
+        column = pa.ExtensionArray.from_storage(JSON, blank_out(column, [""]))
     if is_json(kind) or (is_text(kind) and types.is_nested(column.type)):
         return as_json(Objects([column]).tolist(), kind)
     if is_json(column.type):
@@ -195,9 +185,9 @@ def _parse(cells: Any, kind: Any, wanted: Any, decimal: str | None) -> Any:
 
 def _parse_lists(cells: Any, kind: Any, decimal: str | None) -> Any:
     """Lists as JSON, Python or NumPy print them. Flat numbers need no brackets."""
-    item, depth = kind, 0
+    item, depth, shape = kind, 0, pa.large_string()
     while is_list(item) or types.is_fixed_size_list(item):
-        item, depth = item.value_type, depth + 1
+        item, depth, shape = item.value_type, depth + 1, pa.large_list(shape)
     # A gap between commas would shift the items, and 1,5 may be one number.
     doubtful = r"(^|[\[(,])\s*," + r"|\d,\d" * (decimal == "," and types.is_floating(item))
     if not is_text(item) and pc.any(matches(cells, doubtful)).as_py():
@@ -209,9 +199,6 @@ def _parse_lists(cells: Any, kind: Any, decimal: str | None) -> Any:
         lists = pc.if_else(pc.equal(bare, ""), nothing, pc.utf8_split_whitespace(bare))
     else:
         rows = [text and _nested(text, depth, is_text(item)) for text in cells.to_pylist()]
-        shape = pa.large_string()
-        for _ in range(depth):
-            shape = pa.large_list(shape)
         lists = pa.array(rows, shape)
     change = partial(_cast, item, item, None)
     for _ in range(depth):

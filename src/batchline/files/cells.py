@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from batchline.sources.exact import EXACT_IN_FLOAT
 
 NO_VALUE = {"", "-", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "inf", "-inf"}
 """In lower case, words that say nothing about the type of their column."""
+MISFIT = (ValueError, NotImplementedError, OverflowError, RecursionError, pa.ArrowTypeError)
 
 _FIRST_CELLS = 16
 _SPACES = "\xa0\u202f\u2009"
@@ -25,22 +27,14 @@ class Kind(NamedTuple):
     decimal: str | None = None
 
     def read(self, cells: Any) -> Any:
-        """The values of `cells`, in which an empty one is missing, or None if any does not fit."""
-        if len(cells) > _FIRST_CELLS and self.read(cells[:_FIRST_CELLS]) is None:
-            return None  # a cast that fails for every cell is slow
-        cells = without_empty(cells)
+        """The values of `cells`, in which an empty one is missing. Raises as `parse` does."""
+        if len(cells) > _FIRST_CELLS:
+            self.read(cells[:_FIRST_CELLS])  # a cast that fails for every cell is slow
         try:
-            return self.parse(cells)
+            return self.parse(cells := without_empty(cells))
         except ValueError:
-            pass
-        tidied = tidy(cells)
-        try:
-            return None if tidied.equals(cells) else self.parse(tidied)
-        except ValueError:
-            return None
-
-    def fits(self, cells: Any) -> bool:
-        return self.read(cells) is not None
+            _require(not (tidied := tidy(cells)).equals(cells))
+            return self.parse(tidied)
 
 
 def without_empty(cells: Any) -> Any:
@@ -54,12 +48,15 @@ def tidy(cells: Any) -> Any:
     return without_empty(pc.replace_substring_regex(cells, r"^\+(\d{1,6})$", r"\1"))
 
 
-def first_misfit(cells: Any, fits: Callable[[Any], bool]) -> int:
-    """The first row of `cells` that does not fit, given that one does not."""
+def first_misfit(cells: Any, parse: Callable[[Any], Any]) -> int:
+    """The first row of `cells` that `parse` raises for, given that there is one."""
     low, high = 0, len(cells)
     while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if fits(cells[low:middle]) else (low, middle)
+        try:
+            parse(cells[low : (middle := (low + high) // 2)])
+            low = middle
+        except MISFIT:
+            high = middle
     return low
 
 
@@ -136,10 +133,6 @@ def _booleans(cells: Any) -> Any:
     return values
 
 
-def _times(kind: Any, cells: Any) -> Any:
-    return cells.cast(kind)
-
-
 EMPTY = Kind("empty", _nothing)
 INTEGER = Kind("integer", _integers)
 FLOAT = Kind("float", _floats, ".")
@@ -153,13 +146,7 @@ NUMBERS = (
     COMMA,
 )
 BOOLEAN = Kind("boolean", _booleans)
-TIMES = (
-    Kind("date", partial(_times, pa.date32())),
-    *(
-        Kind(f"time in {unit}, zone {zone}", partial(_times, pa.timestamp(unit, zone)))
-        for zone in (None, "UTC")
-        for unit in ("us", "ns")
-    ),
-)
+_TIMESTAMPS = (pa.timestamp(unit, zone) for zone in (None, "UTC") for unit in ("us", "ns"))
+TIMES = [Kind(str(kind), methodcaller("cast", kind)) for kind in (pa.date32(), *_TIMESTAMPS)]
 KINDS = (EMPTY, *NUMBERS, BOOLEAN, *TIMES)
 """In the order in which they are tried. A column that fits none is text."""

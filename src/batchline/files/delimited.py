@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import islice
@@ -17,7 +17,6 @@ from batchline.files.base import ALIGNED, Options, Piece, Reader, excerpt
 from batchline.files.casting import arrow_type, blank_out
 from batchline.files.cells import EMPTY, FLOAT, NUMBERS, tidy, with_decimal_point
 from batchline.files.dialect import Record
-from batchline.files.formats import format_by_name
 from batchline.files.inference import Attempt, Guess, settle_decimal_mark
 from batchline.files.layout import Layout, check_width, find_layout
 from batchline.files.opening import File
@@ -42,26 +41,14 @@ class _Prepared(NamedTuple):
 
 
 class Delimited(Reader):
-    accepts = (
-        "names",
-        "encoding",
-        "delimiter",
-        "decimal",
-        "quoted",
-        "header",
-        "skip_rows",
-        "empty_rows",
-    )
-
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
+    def __init__(self, options: Options, partitions: Sequence[str]) -> None:
+        super().__init__(options, partitions)
         self._guesses: dict[str, Guess] = {}
 
     def pieces(self, file: File) -> Iterator[Piece]:
-        options, path, text = self.options, file.name, TextFile(file, self.options.encoding)
-        layout, blocks = find_layout(
-            text, options, (options.format or format_by_name(path)) == "tsv"
-        )
+        options, path = self.options, file.name
+        text = TextFile(file, options.encoding, self.warnings)
+        layout, blocks = find_layout(text, options)
         named = [n for n in layout.names if n not in layout.unnamed or n in (options.columns or ())]
         self.check_columns(path, f"{path}, line {layout.header_line or 1}", named)
         for name in layout.names:
@@ -72,9 +59,9 @@ class Delimited(Reader):
         threads = min(MAX_THREADS // text.scale, pa.cpu_count())
         last: Piece | None = None
         gap, after_gap = False, ""
-        for block, prepared in _ahead(partial(self._prepare, path, layout), blocks, threads):
-            where = partial(_where, path, layout, block, bool(options.empty_rows))
-            piece = Piece(self._decide(prepared.columns, layout, where), where, block.position)
+        for block, prepared in _ahead(partial(self._prepare, layout), blocks, threads):
+            where = partial(_where, layout, block, bool(options.empty_rows))
+            piece = Piece(self._decide(prepared.columns, layout, where), where)
             last = piece if len(piece.table) else last
             gaps = [0] if gap else prepared.gaps
             if not after_gap and len(gaps) and gaps[0] < len(piece.table):
@@ -93,9 +80,6 @@ class Delimited(Reader):
             )
         if last:
             self._look_for_totals(path, last)
-        quoted = layout.dialect.quoted
-        found = {"delimiter": layout.delimiter, "quoted": quoted, "header_line": layout.header_line}
-        self.note(file, text.detected() | found, text.warning)
 
     def verdict(self) -> object:
         return [guess.kind for guess in self._guesses.values()]
@@ -108,8 +92,7 @@ class Delimited(Reader):
         if self.options.decimal is None:
             settle_decimal_mark(self._guesses)
         if any(guess.kind and guess.kind.decimal == "," for guess in self._guesses.values()):
-            for detected in self.detected.values():
-                detected["decimal"] = ","
+            self.detected["decimal"] = ","
 
     def _needs_guess(self, name: str, layout: Layout) -> bool:
         """Whether a column's type is open, or else the decimal mark of its numbers."""
@@ -139,9 +122,9 @@ class Delimited(Reader):
                 f"it with select(slice(-1)). If not, pass types={{{excerpt(name)}: str}}."
             )
 
-    def _prepare(self, path: str, layout: Layout, block: Block) -> _Prepared:
+    def _prepare(self, layout: Layout, block: Block) -> _Prepared:
         """Runs on threads, so decides nothing."""
-        table, columns = _parse(path, layout, block), {}
+        table, columns = _parse(layout, block), {}
         empty = np.empty(0, np.intp) if self.options.empty_rows else _empty_rows(table)
         if len(empty):
             table = table.filter(np.isin(np.arange(len(table)), empty, invert=True))
@@ -151,7 +134,7 @@ class Delimited(Reader):
                 guess = self._guesses.get(name)
                 if guess and (words := self.options.missing_in(name)):
                     cells = blank_out(cells, words)
-                columns[name] = cells, guess.attempt(cells) if guess else Attempt(None, cells)
+                columns[name] = cells, guess.attempt(cells) if guess else (None, cells)
         repeat = _repeated_header(table) if layout.header_line else None
         return _Prepared(columns, empty - np.arange(len(empty)), repeat)
 
@@ -187,7 +170,7 @@ def _ahead(
         yield from ((block, result.result()) for block, result in waiting)
 
 
-def _parse(path: str, layout: Layout, block: Block) -> Any:
+def _parse(layout: Layout, block: Block) -> Any:
     """A block's rows as a table of text. With one column, a blank line is a row that holds null."""
     dialect, names = layout.dialect, layout.names
     data, single = dialect.without_spaces(block.data), len(names) == 1
@@ -213,12 +196,10 @@ def _parse(path: str, layout: Layout, block: Block) -> Any:
         )
     except pa.ArrowInvalid as error:
         for record in dialect.records(block.data):
-            check_width(path, block, record)
+            check_width(block, record)
             if len(record.fields) != len(names) and block.data[record.start : record.end].strip():
-                raise _bad_width(path, layout, block, record) from None
-        raise ValueError(
-            f"{path}, line {block.line} or later: {excerpt(str(error), 200)}"
-        ) from None
+                raise _bad_width(layout, block, record) from None
+        raise ValueError(f"{block.where()} or later: {excerpt(str(error), 200)}") from None
 
 
 def _empty_rows(table: Any) -> Array:
@@ -246,7 +227,7 @@ def _repeated_header(table: Any) -> int | None:
     return int(pc.index(same, True).as_py())
 
 
-def _bad_width(path: str, layout: Layout, block: Block, record: Record) -> ValueError:
+def _bad_width(layout: Layout, block: Block, record: Record) -> ValueError:
     count, expected = len(record.fields), len(layout.names)
     source = f"the header on line {layout.header_line}" if layout.header_line else "names="
     remedy = (
@@ -254,18 +235,18 @@ def _bad_width(path: str, layout: Layout, block: Block, record: Record) -> Value
     )
     aligned = f" Runs of spaces need delimiter=r'{ALIGNED}'." * (layout.delimiter == " ")
     return ValueError(
-        f"{path}, line {block.line_at(record.start)}: {excerpt(record.fields)} has {count} "
+        f"{block.where(record.start)}: {excerpt(record.fields)} has {count} "
         f"field{'s' * (count != 1)}, but {source} has {expected}. {remedy} a "
         f"{layout.delimiter!r}. If the layout was misjudged, pass delimiter=, skip_rows= or "
         f"quoted=.{aligned}"
     )
 
 
-def _where(path: str, layout: Layout, block: Block, empty_rows: bool, row: int) -> str:
+def _where(layout: Layout, block: Block, empty_rows: bool, row: int) -> str:
     def is_row(record: Record) -> bool:
         if len(layout.names) > 1:
             return len(record.fields) == len(layout.names) and (empty_rows or any(record.fields))
         return empty_rows or bool(record.filled) or block.data.startswith(b'""', record.start)
 
     record = next(islice(filter(is_row, layout.dialect.records(block.data)), row, None), None)
-    return f"{path}, line {block.line_at(record.start if record else 0)}"
+    return block.where(record.start if record else 0)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchline.files.base import ALIGNED, MAX_COLUMNS, excerpt
-from batchline.files.text import MAX_ROW_BYTES, Block, TextFile
+from batchline.files.text import MAX_ROW_BYTES, Block, TextFile, recut
 
 # Before Python 3.11.5, a possessive repeat of a group matches wrongly unless the group is atomic.
 _QUOTED = rb'"[^"]*+(?>""[^"]*+)*+"'
@@ -66,23 +66,14 @@ class Dialect:
     def without_spaces(self, data: bytes) -> bytes:
         return b"".join(self._spaces.findall(data)) if self.spaced else data
 
-    def whole_rows(self, file: TextFile, blocks: Iterable[Block]) -> Iterator[Block]:
+    def whole_rows(self, blocks: Iterable[Block]) -> Iterator[Block]:
         """`blocks`, cut again so that none ends within quotes. Raises where quotes are broken."""
-        rest = None
-        for block in blocks:
-            if rest:
-                file.check_row(len(rest.data) + len(block.data.partition(b'"')[0]), rest.line)
-                block = Block(rest.data + block.data, rest.line, block.position)
-            end = self._end_of_rows(block.data)
-            rest = block.after(end) if end < len(block.data) else None
-            yield block._replace(data=block.data[:end])
-            if rest and not self._unfinished.match(rest.data):
-                break
-        if rest:
+        rest = yield from recut(blocks, self._end_of_rows, may_end=self._unfinished.match)
+        if rest.data:
+            line = excerpt(rest.data[:200].splitlines()[0].decode(errors="replace"))
             raise ValueError(
-                f"{file.path}, line {rest.line}: a quote in {excerpt(_first_line(rest.data))} does "
-                "not close at the end of its field. The file may be cut short. If its quotes are "
-                "plain text, pass quoted=False."
+                f"{rest.where()}: a quote in {line} does not close at the end of its field. The "
+                "file may be cut short. If its quotes are plain text, pass quoted=False."
             )
 
     def _end_of_rows(self, data: bytes) -> int:
@@ -121,9 +112,9 @@ def is_quoted(file: TextFile, delimiter: str) -> bool:
 def _tabs_are_quoted(file: TextFile) -> bool:
     """A program that quotes leaves no stray quote anywhere, and quotes only for a reason."""
     reason = doubt = None  # the lines of a field that had a reason, and of one that shows none
-    rest = Block(b"", 1, 0)
+    rest = Block(b"", 1, file.path)
     for block in file.blocks():
-        block = Block(rest.data + block.data, rest.line if rest.data else block.line, 0)
+        block = Block(rest.data + block.data, rest.line if rest.data else block.line, file.path)
         if b'"' not in block.data:
             continue
         quotes, stray = _find_quotes(block.data, "\t")
@@ -148,7 +139,7 @@ def _tabs_are_quoted(file: TextFile) -> bool:
                 f"{file.path}: line {reason} is quoted as spreadsheets do it, but line "
                 f"{block.line_at(stray or 0)} has a stray quote. Pass quoted=True or quoted=False."
             )
-        file.check_row(len(rest.data), rest.line)
+        rest.check_size(len(rest.data))
     if reason or rest.data:
         return bool(reason)
     if doubt:
@@ -185,7 +176,3 @@ def _end_outside_quotes(data: bytes, quotes: np.ndarray) -> int:
     while (before := int(quotes.searchsorted(end))) % 2:
         end = data.rfind(b"\n", 0, quotes[before - 1]) + 1
     return end
-
-
-def _first_line(data: bytes) -> str:
-    return data[:200].splitlines()[0].decode(errors="replace")

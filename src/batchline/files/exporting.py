@@ -56,14 +56,13 @@ def _copies(table: Any) -> Iterator[Any]:
 def _slices(table: Table) -> Iterator[Any]:
     start, count = 0, 16
     while start < len(table) or not start:
-        fields, arrays = _columns(table, np.arange(start, min(start + count, len(table))))
-        piece = pa.Table.from_arrays(arrays, schema=pa.schema(fields))
-        yield piece
+        piece = _columns(table, np.arange(start, min(start + count, len(table))))
+        yield pa.table(pa.RecordBatch.from_struct_array(piece))
         start += count
         count = min(count * SLICE_BYTES // (piece.nbytes + 1) + 1, 4 * count, MAX_SLICE_ROWS)
 
 
-def _columns(table: Table, rows: Indices) -> tuple[list[Any], list[Any]]:
+def _columns(table: Table, rows: Indices) -> Any:
     if not all(isinstance(name, str) for name in table.column_names):
         raise TypeError("a file's columns need names: make the table from a dict with str keys")
     rows, fields, arrays = table._stored_rows(rows), [], []
@@ -74,7 +73,7 @@ def _columns(table: Table, rows: Indices) -> tuple[list[Any], list[Any]]:
             annotate(error, f"(in column {name!r})")
             raise
         fields.append(pa.field(name, arrays[-1].type, metadata=_padding(column)))
-    return fields, arrays
+    return pa.StructArray.from_arrays(arrays, fields=fields)
 
 
 def _values(source: Any, rows: Indices) -> Any:
@@ -83,8 +82,7 @@ def _values(source: Any, rows: Indices) -> Any:
     if kind in (View, ColumnView):
         return _values(source._source, source._lookup(rows))
     if kind is Table:
-        fields, arrays = _columns(source, rows)
-        return pa.StructArray.from_arrays(arrays, fields=fields)
+        return _columns(source, rows)
     if kind is Ragged:
         return _unpadded(source, rows)
     if kind in (Strings, Coded):

@@ -6,7 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 from batchline.errors import warn
@@ -16,24 +16,28 @@ Path: TypeAlias = str | os.PathLike[str]
 Partition: TypeAlias = dict[str, str | None]
 """The values that folders named like key=value give to all rows of a file."""
 
-EXTENSIONS = {
-    ".csv": "csv",
-    ".data": "csv",
-    ".tsv": "tsv",
-    ".tab": "tsv",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".conll": "conll",
-    ".conllu": "conllu",
-    ".txt": "text",
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".arrow": "arrow",
-    ".feather": "arrow",
-    ".ipc": "arrow",
+
+class Format(NamedTuple):
+    extensions: tuple[str, ...]
+    reader: str
+    """Its module and class. It is imported only if needed, so that Arrow opens quickly."""
+    options: tuple[str, ...] = ()
+    """Those that apply to it, beyond the ones that apply to all."""
+
+
+_TEXT = ("names", "encoding")
+_DELIMITED = (*_TEXT, "delimiter", "decimal", "quoted", "header", "skip_rows", "empty_rows")
+FORMATS = {
+    "csv": Format((".csv", ".data"), "delimited:Delimited", _DELIMITED),
+    "tsv": Format((".tsv", ".tab"), "delimited:Delimited", _DELIMITED),
+    "jsonl": Format((".jsonl", ".ndjson"), "json_tables:Json", ("encoding", "field")),
+    "json": Format((".json",), "json_tables:Json", ("encoding", "field")),
+    "conll": Format((".conll",), "lines:Conll", _TEXT),
+    "conllu": Format((".conllu",), "lines:Conll", _TEXT),
+    "text": Format((".txt",), "lines:Lines", _TEXT),
+    "parquet": Format((".parquet", ".pq"), "stored:Stored"),
+    "arrow": Format((".arrow", ".feather", ".ipc"), "stored:Stored"),
 }
-FORMATS = tuple(dict.fromkeys(EXTENSIONS.values()))
 _BY_CONTENT = {b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow", b"PAR1\x15": "parquet"}
 COMPRESSED = re.compile(r"(?i)\.(gz|bz2|zstd?)$")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
@@ -124,7 +128,8 @@ def _matches(pattern: str) -> list[str]:
 
 
 def format_by_name(path: str) -> str | None:
-    return EXTENSIONS.get(os.path.splitext(COMPRESSED.sub("", path))[1].lower())
+    extension = os.path.splitext(COMPRESSED.sub("", path))[1].lower()
+    return next((name for name, form in FORMATS.items() if extension in form.extensions), None)
 
 
 def format_of(path: str, start: bytes, options: Options) -> str:

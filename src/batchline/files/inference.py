@@ -1,7 +1,8 @@
 """Choosing a type for each column of delimited text, from all of its cells."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -37,10 +38,7 @@ _THOUSANDS = r"^[-+]?[1-9]\d{0,2}([.,]\d{3})+$"
 # Outside semicolon files, 3,14 may as well be a list of two labels. These may not.
 _SURE_COMMA = r"^-\d+,|,0\d|,\d{7}|\D\d{3},"
 
-
-class Attempt(NamedTuple):
-    kind: Kind | None
-    values: Any
+Attempt: TypeAlias = tuple[Kind | None, Any]  # a kind, and the values that it gives
 
 
 class Guess:
@@ -64,16 +62,16 @@ class Guess:
     def attempt(self, cells: Any) -> Attempt:
         """The first of the remaining kinds that fits `cells`. Changes nothing."""
         for kind in self._kinds:
-            if (values := kind.read(cells)) is not None:
-                return Attempt(kind, cells if kind is EMPTY else values)
-        return Attempt(None, cells)
+            with suppress(ValueError):
+                values = kind.read(cells)
+                return kind, cells if kind is EMPTY else values
+        return None, cells
 
     def read(self, cells: Any, attempt: Attempt, where: Callable[[int], str]) -> Any:
         """The values of `cells`, after giving up each kind that they do not fit."""
-        kinds = self._kinds
-        if attempt.kind and attempt.kind not in kinds:  # given up since the attempt
-            attempt = self.attempt(cells)
-        kind = attempt.kind
+        kinds, (kind, values) = self._kinds, attempt
+        if kind and kind not in kinds:  # given up since the attempt
+            kind, values = self.attempt(cells)
         if kind is not self.kind:
             self._kinds = kinds[kinds.index(kind) :] if kind else []
             self.proven, self.doubt = False, ""
@@ -84,7 +82,7 @@ class Guess:
             self._has_digits = self._has_digits or bool(pc.any(matches(part, r"\d")).as_py())
             if kind is not INTEGER and not self.proven:
                 self._weigh_marks(part, where)
-        return attempt.values
+        return values
 
     def settle(self) -> None:
         if self.kind is FLOAT and not self._has_digits:  # only words, such as nan and Infinity
@@ -108,7 +106,7 @@ class Guess:
         """Have the user warned if this column looks as if it were meant to be something else."""
 
         def misfit(family: Sequence[Kind]) -> int:
-            rows = (first_misfit(cells, kind.fits) for kind in tried if kind in family)
+            rows = (first_misfit(cells, kind.read) for kind in tried if kind in family)
             return max(rows, default=0)
 
         name, before = excerpt(self.name), self._fitted

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchline.files.base import excerpt
-from batchline.files.text import Block, TextFile
+from batchline.files.text import Block
 from batchline.kernels import Array
 
 MAX_DEPTH = 32
@@ -24,9 +24,7 @@ class Record(NamedTuple):
     values: dict[str, Any]
 
 
-def array_items(
-    file: TextFile, chunks: Iterator[Block], field: str | None
-) -> Iterator[tuple[Block, list[int]]]:
+def array_items(chunks: Iterator[Block], field: str | None) -> Iterator[tuple[Block, list[int]]]:
     """The items of the document's array, or of the one under `field`, as JSON Lines.
 
     With each block come the lines of the file on which its records start.
@@ -35,34 +33,32 @@ def array_items(
     data, line, depth, ended, keys = b"", 1, 0, False, list[str | None]()
     expected = None  # within the array, what leads up to the next item
     for chunk in chunks:
-        data, start, items, lines = data + chunk.data, 0, [], []
+        path, data, start, items, lines = chunk.path, data + chunk.data, 0, [], []
         ends, depths = _brackets(data)
         shallow = (depths := depths + depth) <= level
         for end, after in zip(ends[shallow].tolist(), depths[shallow].tolist(), strict=True):
             text, start = data[start:end], end
             if ended:
-                raise _misfit(file.path, line, text, "comes after the end of the document")
+                raise _misfit(path, line, text, "comes after the end of the document")
             if expected and (gap := expected.match(text)):
                 items.append(text[gap.end() :].replace(b"\n", b"\r") + b"\n")
                 lines.append(line + gap[0].count(b"\n"))
-                file.check_row(len(items[-1]) - 1, lines[-1])
+                Block(text, lines[-1], path).check_size(len(items[-1]) - 1)
                 expected = _NEXT_ITEM
             elif expected and text.strip() != b"]":
-                raise _misfit(file.path, line, text, "is not the array's next object, or its end")
+                raise _misfit(path, line, text, "is not the array's next object, or its end")
             elif depth < after == level and text.endswith(b"["):
-                keys.append(_load(file.path, line, [b"null", *_STRING.findall(text)][-1]))
+                keys.append(_load(path, line, [b"null", *_STRING.findall(text)][-1]))
                 expected = _FIRST_ITEM if keys[-1] == field else None
             else:
                 expected = None
             line, depth, ended = line + text.count(b"\n"), after, after <= 0
-        yield Block(b"".join(items), line, chunk.position), lines
-        file.check_row(len(data := data[start:]), line)
+        yield Block(b"".join(items), line, path), lines
+        Block(data, line, path).check_size(len(data := data[start:]))
     if depth or data.strip():
-        raise _misfit(file.path, line, data, "ends the file, which is cut short or damaged")
+        raise _misfit(path, line, data, "ends the file, which is cut short or damaged")
     if keys.count(field) != 1:
-        raise ValueError(
-            f"{file.path} has arrays under {excerpt(keys, 300)}. field= must name one."
-        )
+        raise ValueError(f"{path} has arrays under {excerpt(keys, 300)}. field= must name one.")
 
 
 def load_records(path: str, data: bytes, lines: Sequence[int]) -> Iterator[Record]:

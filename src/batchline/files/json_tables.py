@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain, compress, islice
 from types import NoneType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,6 @@ from pyarrow import types
 
 from batchline.files.base import MAX_COLUMNS, Options, Piece, Reader, excerpt, name_line
 from batchline.files.casting import arrow_type, as_json
-from batchline.files.formats import format_by_name
 from batchline.files.json_records import ADVICE, Record, array_items, load_records
 from batchline.files.opening import File
 from batchline.files.text import Block, TextFile
@@ -33,7 +32,6 @@ MAX_CELLS = 40_000_000
 PIECE_CELLS = 2_000_000
 FIRST_RECORDS = 16
 
-_Part: TypeAlias = tuple[Any, Sequence[int]]  # a table, and the line of each row
 _AS_WRITTEN = pa.large_string()  # numbers that no type holds, or that are mixed with words
 _SCALARS: dict[type, Any] = {
     held: pa.scalar(held()).type for held in (NoneType, bool, int, float, str)
@@ -47,39 +45,39 @@ class _Irregular(Exception):
 
 
 class Json(Reader):
-    accepts = ("encoding", "field")
-
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
+    def __init__(self, options: Options, partitions: Sequence[str]) -> None:
+        super().__init__(options, partitions)
         self._types: dict[str, Any] = {}  # of the keys that are wanted
         self._keys: dict[str, dict[str, None]] = {}  # of each file, in order
 
     def pieces(self, file: File) -> Iterator[Piece]:
-        path, text = file.name, TextFile(file, self.options.encoding)
+        path, text = file.name, TextFile(file, self.options.encoding, self.warnings)
         keys, chunks = self._keys.setdefault(path, {}), text.chunks()
-        top, field = next(chunks, Block(b"", 1, 0)), self.options.field
+        top, field = next(chunks, Block(b"", 1, path)), self.options.field
         chunks, first = chain([top], chunks), list[bool]()  # which of the first records hold rows
         blocks: Iterator[tuple[Block, Sequence[int]]]
         if is_array := field is not None or top.data.lstrip().startswith(b"["):
-            blocks = array_items(text, chunks, field)
+            blocks = array_items(chunks, field)
         else:
             blocks = ((b, range(b.line, b.line + len(b.data))) for b in text.blocks(chunks))
         for block, lines in blocks:
-            if len(first) < 2:
-                first += self._learn_from_first(path, load_records(path, block.data, lines))
+            if len(first) < 2:  # a few records tell the types, which pyarrow has to be given
+                few = [*islice(load_records(path, block.data, lines), FIRST_RECORDS)]
+                first += [_holds_rows(record.values) for record in few]
+                list(self._convert(path, few))
+                few.clear()
             records = load_records(path, block.data, lines)
-            parts = self._parse_quickly(path, block.data, lines) or self._convert(path, [*records])
-            for table, found in parts:
-                yield Piece(table, partial(name_line, path, found), block.position)
+            yield from self._parse_quickly(path, block.data, lines) or self._convert(
+                path, [*records]
+            )
         if not keys:
             raise ValueError(f"{path} has no records with keys")
-        named_json = not (is_array or self.options.format) and format_by_name(path) == "json"
+        named_json = not (is_array or self.options.format) and file.detected["format"] == "json"
         if named_json and first == [True]:
             raise ValueError(
                 f"{path} is one JSON document, with the keys {excerpt([*keys], 200)}. {ADVICE} If "
                 "it is meant as one row, pass format='jsonl'."
             )
-        self.note(file, text.detected(), text.warning)
 
     def verdict(self) -> object:
         return [*self._types.items()]
@@ -90,11 +88,7 @@ class Json(Reader):
             found = everywhere if self.options.columns else keys
             self.check_columns(path, f"{path}, from line 1", [*found])
 
-    def _learn_from_first(self, path: str, records: Iterator[Record]) -> list[bool]:
-        self._learn(path, first := [*islice(records, FIRST_RECORDS)])
-        return [_holds_rows(record.values) for record in first]
-
-    def _parse_quickly(self, path: str, data: bytes, lines: Sequence[int]) -> list[_Part]:
+    def _parse_quickly(self, path: str, data: bytes, lines: Sequence[int]) -> list[Piece]:
         """Nothing, unless each line is simply one object of the types so far."""
         known, schema = self._types, pa.schema(self._types)
         if any(map(is_json, schema.types)) or not known.keys() <= self._keys[path].keys():
@@ -117,42 +111,34 @@ class Json(Reader):
                 pyarrow.json.ParseOptions(schema, unexpected_field_behavior=others),
             )
             if len(table) == filled.sum() and all(_is_faithful(c, data) for c in table.columns):
-                return [(table, lines if filled.all() else [*compress(lines, filled)])]
+                found = lines if filled.all() else [*compress(lines, filled)]
+                return [Piece(table, partial(name_line, path, found))]
         return []
 
-    def _convert(self, path: str, records: list[Record]) -> Iterator[_Part]:
-        step = PIECE_CELLS // max(self._admit_keys(path, records), 1)
-        for start in range(0, len(records), step):
-            part, columns = records[start : start + step], {}
-            for key, values in self._learn(path, part).items():
-                if (kind := self._types[key]) == _AS_WRITTEN:
-                    values = [*map(partial(_as_written, key), values, part)]
-                columns[key] = as_json(values) if is_json(kind) else pa.array(values, kind)
-            yield pa.table(columns), [record.line for record in part]
-
-    def _admit_keys(self, path: str, records: list[Record]) -> int:
-        """Note new keys, and count the columns."""
+    def _convert(self, path: str, records: list[Record]) -> Iterator[Piece]:
+        """These records as columns, whose number and types grow to hold them."""
         found = dict.fromkeys(chain.from_iterable(record.values for record in records))
         self._keys[path].update(found)
-        new = [key for key in found if key not in self._types and self.options.wants(key)]
-        self._types.update(dict.fromkeys(new, pa.null()))
+        for key in filter(self.options.wants, found):
+            self._types.setdefault(key, pa.null())
         if (count := len(self._types)) > MAX_COLUMNS or count * len(records) > MAX_CELLS:
             raise ValueError(
                 f"{path}, line {records[0].line} and on: the records have {count:,} different "
                 "keys, too many for columns. Put such objects under one key, or pass columns=."
             )
-        return count
+        for start in range(0, len(records), step := PIECE_CELLS // max(count, 1)):
+            part = records[start : start + step]
+            table = pa.table({key: self._column(path, key, part) for key in self._types})
+            yield Piece(table, partial(name_line, path, [record.line for record in part]))
 
-    def _learn(self, path: str, records: list[Record]) -> dict[str, list[Any]]:
-        """The values of each key, after widening its type to hold them."""
-        self._admit_keys(path, records)
-        columns = {}
-        for key in self._types:
-            values = [record.values.get(key) for record in records]
-            if words := self.options.missing_in(key):
-                values = [None if type(v) is str and v.strip() in words else v for v in values]
-            self._types[key], columns[key] = self._type_for(path, key, values, records), values
-        return columns
+    def _column(self, path: str, key: str, records: list[Record]) -> Any:
+        values = [record.values.get(key) for record in records]
+        if words := self.options.missing_in(key):
+            values = [None if type(v) is str and v.strip() in words else v for v in values]
+        kind = self._types[key] = self._type_for(path, key, values, records)
+        if kind == _AS_WRITTEN:
+            values = [*map(partial(_as_written, key), values, records)]
+        return as_json(values) if is_json(kind) else pa.array(values, kind)
 
     def _type_for(self, path: str, key: str, values: list[Any], records: list[Record]) -> Any:
         known, held, wanted = self._types[key], {*map(type, values)}, self.options.type_of(key)

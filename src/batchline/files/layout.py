@@ -29,14 +29,14 @@ class Layout(NamedTuple):
     """As the file spells it."""
 
 
-def find_layout(file: TextFile, options: Options, tabs: bool) -> tuple[Layout, Iterator[Block]]:
-    """A file's layout, and the blocks of its rows. `tabs` is whether its name says TSV."""
+def find_layout(file: TextFile, options: Options) -> tuple[Layout, Iterator[Block]]:
+    """A file's layout, and the blocks of its rows."""
     blocks, delimiter = file.blocks(), options.delimiter
-    top = _top(blocks, options.skip_rows or 0)
+    top, tabs = _top(blocks, options.skip_rows or 0), file.file.detected["format"] == "tsv"
     if match := _SEPARATOR_LINE.match(top.data):
         top, delimiter = top.after(match.end()), delimiter or match[1].decode()
     if top.data.startswith(b"```"):
-        raise ValueError(f"{file.path}, line {top.line}: remove this Markdown code fence")
+        raise ValueError(f"{top.where()}: remove this Markdown code fence")
     if top.data[:100].lstrip().lower().startswith((b"<!doctype html", b"<html")):
         raise ValueError(f"{file.path} is a web page. Did its download ask you to sign in?")
     delimiter = delimiter or _find_delimiter(top.data, tabs, len(options.names or ()) == 1)
@@ -46,9 +46,9 @@ def find_layout(file: TextFile, options: Options, tabs: bool) -> tuple[Layout, I
     else:
         quoted = options.quoted
         if quoted is None:
-            quoted = is_quoted(TextFile(file.file, options.encoding), delimiter)
+            quoted = is_quoted(TextFile(file.file, options.encoding, {}), delimiter)
         dialect = Dialect(delimiter, quoted, _is_spaced(top.data, delimiter))
-    names, line, start = _find_header(file, top, dialect, options)
+    names, line, start = _find_header(top, dialect, options)
     unnamed = {f"column_{number}" for number, name in enumerate(names, 1) if not name}
     names = [name or f"column_{number}" for number, name in enumerate(names, 1)]
     name, count = Counter(names).most_common(1)[0]
@@ -57,49 +57,49 @@ def find_layout(file: TextFile, options: Options, tabs: bool) -> tuple[Layout, I
             f"{file.path}, line {line}: {count} columns are named {excerpt(name)}. Rename them "
             "with names= and header=True, or pass skip_rows= if the header is further down."
         )
-    rows = dialect.whole_rows(file, chain([top.after(start)], blocks))
+    rows = dialect.whole_rows(chain([top.after(start)], blocks))
+    file.file.detected |= {"delimiter": delimiter, "quoted": dialect.quoted, "header_line": line}
     return Layout(dialect, names, unnamed, line, delimiter), rows
 
 
-def check_width(path: str, block: Block, record: Record) -> None:
+def check_width(block: Block, record: Record) -> None:
     if len(record.fields) > MAX_COLUMNS:
-        line = block.line_at(record.start)
-        raise ValueError(f"{path}, line {line}: over the limit of {MAX_COLUMNS:,} columns")
+        raise ValueError(f"{block.where(record.start)}: over the limit of {MAX_COLUMNS:,} columns")
 
 
 def _top(blocks: Iterator[Block], skipped: int) -> Block:
     """Enough of a file to judge its layout by, from below the `skipped` lines."""
-    data, position = b"", 0
+    data = b""
     for block in blocks:
         above = min(max(skipped + 1 - block.line, 0), count_lines(block.data))
-        data, position = data + block.data.split(b"\n", above)[-1], block.position
+        data += block.data.split(b"\n", above)[-1]
         if len(data) >= SAMPLE_BYTES:
             break
-    return Block(data, skipped + 1, position)
+    return Block(data, skipped + 1, block.path)
 
 
 def _find_header(
-    file: TextFile, top: Block, dialect: Dialect, options: Options
+    top: Block, dialect: Dialect, options: Options
 ) -> tuple[list[str], int | None, int]:
     """The names of the columns, their line if they have one, and where in `top` the rows begin."""
     records = _sample(dialect, top.data)
     for record in records:
-        check_width(file.path, top, record)
+        check_width(top, record)
     rows = [record for record in records if record.filled]
     if options.names is not None and not options.header:
         first = [cell.casefold() for cell in _stripped(rows[0])] if rows else None
         if options.header is False or first != [name.casefold() for name in options.names]:
             return [*options.names], None, 0
     if not rows:
-        list(dialect.whole_rows(file, [top]))  # raises, if broken quotes are the cause
-        raise ValueError(f"{file.path} has no header and no rows")
+        list(dialect.whole_rows([top]))  # raises, if broken quotes are the cause
+        raise ValueError(f"{top.path} has no header and no rows")
 
-    header = rows[0] if options.skip_rows is not None else _below_title(file, top, records)
+    header = rows[0] if options.skip_rows is not None else _below_title(top, records)
     line, names = top.line_at(header.start), [*(options.names or _stripped(header))]
     below = rows[rows.index(header) + 1 :]
     if options.names is None and options.header is None and _is_data(header, below):
         raise ValueError(
-            f"{file.path}, line {line}: {excerpt(names)} looks like data, not like a header. Name "
+            f"{top.path}, line {line}: {excerpt(names)} looks like data, not like a header. Name "
             "the columns with names=, or pass header=True if these are their names."
         )
     return names, line, header.end
@@ -155,7 +155,7 @@ def _is_spaced(data: bytes, delimiter: str) -> bool:
     return mark not in b" \t" and mark + b" " in lines[0] and not tight
 
 
-def _below_title(file: TextFile, top: Block, records: list[Record]) -> Record:
+def _below_title(top: Block, records: list[Record]) -> Record:
     """The header: the first row as wide as the table, if what stands above it is clearly no row."""
     rows = [record for record in records if record.filled]
     rest = list(dropwhile(lambda row: row.fields[0].startswith("# "), rows))
@@ -169,7 +169,7 @@ def _below_title(file: TextFile, top: Block, records: list[Record]) -> Record:
             if len(last.fields) == len(rest[0].fields) and (
                 not remark or _is_like(rest[0], rest[1:])
             ):
-                raise _two_headers(file, top, last, rest[0])
+                raise _two_headers(top, last, rest[0])
         rows = rest
     widths = Counter(len(row.fields) for row in rows)
     width = max(widths, key=lambda width: (widths[width], width))
@@ -187,17 +187,17 @@ def _below_title(file: TextFile, top: Block, records: list[Record]) -> Record:
     padded = width > 2 and all(row.filled == 1 and len(row.fields) == width for row in titles)
     if set_apart or padded or not titles or (narrow and _names_values(header, below)):
         if titles and not set_apart and _is_like(header, below):
-            raise _two_headers(file, top, rows[0], header)
+            raise _two_headers(top, rows[0], header)
         return header
     if narrow and len(rows[0].fields) == width:
-        raise _two_headers(file, top, rows[0], header)
+        raise _two_headers(top, rows[0], header)
     return rows[0]
 
 
-def _two_headers(file: TextFile, top: Block, *headers: Record) -> ValueError:
+def _two_headers(top: Block, *headers: Record) -> ValueError:
     first, second = (top.line_at(header.start) for header in headers)
     return ValueError(
-        f"{file.path}: the header may be line {first} or line {second}. Pass "
+        f"{top.path}: the header may be line {first} or line {second}. Pass "
         f"skip_rows={first - 1} for the first, or skip_rows={second - 1} for the second."
     )
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from batchline.files.base import Piece, Reader, excerpt, name_line
 from batchline.files.casting import blank_out, convert
 from batchline.files.opening import File
-from batchline.files.text import Block, TextFile
+from batchline.files.text import Block, TextFile, recut
 from batchline.sources.arrow_types import lists_of
 
 # Each of these is held until its end is seen, and takes many times its size.
@@ -27,29 +27,24 @@ _DOCUMENT = b"-DOCSTART-"
 class Lines(Reader):
     """Plain text: a row for each line. Only the blank lines that end a file are left out."""
 
-    accepts = ("names", "encoding")
-
     def pieces(self, file: File) -> Iterator[Piece]:
         names = [*(self.options.names or ["text"])]
         if len(names) != 1:
             raise ValueError(f"plain text has one column, not {len(names)}. Pass format='csv'.")
         self.check_columns(file.name, file.name, names)
-        text = TextFile(file, self.options.encoding)
-        for block in text.recut(text.blocks(), _end_of_text, BLANKS_LIMIT):
+        text = TextFile(file, self.options.encoding, self.warnings)
+        for block in recut(text.blocks(), _end_of_text, BLANKS_LIMIT):
             lines = block.data.replace(b"\r\n", b"\n").split(b"\n")[:-1]
             table = pa.table([pa.array(lines, pa.large_string())], names)
             where = partial(name_line, file.name, range(block.line, block.line + len(lines)))
-            yield Piece(table, where, block.position)
-        self.note(file, text.detected(), text.warning)
+            yield Piece(table, where)
 
 
 class Conll(Reader):
     """A word and its labels on each line, and a blank line after each sentence."""
 
-    accepts = ("names", "encoding")
-
     def pieces(self, file: File) -> Iterator[Piece]:
-        blocks = TextFile(file, self.options.encoding).blocks()
+        blocks = TextFile(file, self.options.encoding, {}).blocks()
         rows = (row.rstrip() for block in blocks for row in block.data.split(b"\n"))
         first = next((row for row in rows if row and not row.startswith((b"#", _DOCUMENT))), None)
         if first is None:
@@ -62,18 +57,17 @@ class Conll(Reader):
         if len(names) != width:
             raise ValueError(f"{file.name} has {width} fields a word, but names= has {len(names)}")
         self.check_columns(file.name, file.name, names)
-        text = TextFile(file, self.options.encoding)
-        blocks = chain(text.blocks(), [Block(b"\n\n", 1, file.size)])
-        for block in text.recut(blocks, _end_of_sentences, SENTENCE_LIMIT):
-            words, lengths = _words(file.name, block, mark, width, universal)
+        text = TextFile(file, self.options.encoding, self.warnings)
+        blocks = chain(text.blocks(), [Block(b"\n\n", 1, file.name)])
+        for block in recut(blocks, _end_of_sentences, SENTENCE_LIMIT):
+            words, lengths = _words(block, mark, width, universal)
             where, columns = partial(name_line, file.name, [*lengths]), {}
             for number, name in enumerate(names):
                 items = pa.array([word[number] for word in words], pa.string())
                 numeric = universal and CONLL_U[number] in ("id", "head")
                 lists = lists_of(blank_out(items, ["_"]) if numeric else items, [*lengths.values()])
                 columns[name] = convert(name, lists, list[int], where) if numeric else lists
-            yield Piece(pa.table(columns), where, block.position)
-        self.note(file, text.detected(), text.warning)
+            yield Piece(pa.table(columns), where)
 
 
 def _end_of_text(data: bytes) -> int:
@@ -86,7 +80,7 @@ def _end_of_sentences(data: bytes) -> int:
 
 
 def _words(
-    path: str, block: Block, mark: bytes | None, width: int, universal: bool
+    block: Block, mark: bytes | None, width: int, universal: bool
 ) -> tuple[list[list[bytes]], Counter[int]]:
     """The fields of each word, and the length of each sentence by its first line."""
     words, lengths, start = [], Counter[int](), 0
@@ -98,7 +92,7 @@ def _words(
             start = 0
         elif len(fields) != width:
             raise ValueError(
-                f"{path}, line {line}: {excerpt(row[:200].decode(errors='replace'))} has "
+                f"{block.path}, line {line}: {excerpt(row[:200].decode(errors='replace'))} has "
                 f"{len(fields)} fields, but the first word has {width}. Mend this line."
             )
         elif not (universal and _NO_WORD.fullmatch(fields[0])):

@@ -1,5 +1,6 @@
 """Getting at a file's bytes, whatever format they are in."""
 
+import gzip
 import io
 import os
 import re
@@ -23,6 +24,10 @@ class File:
         self.name, self._data = name, data
         self.size = os.path.getsize(name) if data is None else len(data)
         self.mapping: Array | None = None
+        self.position = 0
+        """How many of the stored bytes have been read."""
+        self.detected: dict[str, Any] = {}
+        """What reading has found out."""
 
     def open(self) -> Any:
         """A pyarrow file of the bytes as they are stored."""
@@ -44,9 +49,14 @@ class File:
     def compression(self) -> str | None:
         return next((name for name, magic in _CODECS.items() if re.match(magic, self.start)), None)
 
-    def unpack(self, size: Callable[[], int]) -> Iterator[tuple[bytes, int]]:
-        """About `size()` bytes at a time, up to a line end if one is near, each with a position."""
+    def unpack(self, size: Callable[[], int]) -> Iterator[bytes]:
+        """About `size()` bytes at a time, up to a line end if one is near."""
         with self.open() as stored:
-            stream = io.BufferedReader(pa.input_stream(stored, self.compression))
+            stream: io.BufferedIOBase
+            if self.compression == "gzip":  # pyarrow refuses the zeros that some writers pad with
+                stream = gzip.GzipFile(fileobj=stored, mode="rb")
+            else:
+                stream = io.BufferedReader(pa.input_stream(stored, self.compression))
             while data := stream.read(size()) + stream.readline(LINE_BYTES):
-                yield data, stored.tell()
+                self.position = stored.tell()
+                yield data

@@ -20,10 +20,11 @@ class Parquet:
     """The columns of a file that are `wanted`."""
 
     def __init__(self, file: File, wanted: Callable[[str], bool]) -> None:
-        self._stored = file.open()
+        self._source, self._stored = file, file.open()
         self._file = self._open()
         self.schema, metadata = self._file.schema_arrow, self._file.metadata
         self.groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+        file.detected["row_groups"] = len(self.groups)
         self._names = [*filter(wanted, self.schema.names)]
         paths = self._file.reader.column_paths
         leaf = self._file.schema.column
@@ -31,15 +32,16 @@ class Parquet:
             number: leaf(number) for number, path in enumerate(paths) if wanted(path[0])
         }
 
-    def batches(self) -> Iterator[tuple[Any, float]]:
-        """Each with the share read so far. Row groups are trusted over the footer's total."""
+    def batches(self) -> Iterator[Any]:
+        """Row groups are trusted over the footer's total."""
         done, total = 0, sum(group.num_rows for group in self.groups)
         with self._stored:
             filled = [number for number, group in enumerate(self.groups) if group.num_rows]
             for step, numbers in groupby(filled, self._step):
                 for batch in self._file.iter_batches(step, [*numbers], self._names):
                     done += len(batch)
-                    yield batch, done / total
+                    self._source.position = self._source.size * done // total
+                    yield batch
         if done != total:
             raise pa.ArrowInvalid(f"it has {done:,} of its {total:,} rows")
 

@@ -68,28 +68,13 @@ def read(
     Uncompressed Arrow files are mapped, at any size. Everything else is read into memory, so
     convert what does not fit with `batchline convert`.
     """
+    given = {name: value for name, value in locals().items() if name not in ("path", "ragged")}
     import pyarrow as pa
 
     from batchline.files.scanning import Scan
     from batchline.sources.arrow import table_columns
 
-    options = Options(
-        columns=columns,
-        types=types,
-        missing=missing,
-        fill=fill,
-        names=names,
-        format=format,
-        field=field,
-        encoding=encoding,
-        delimiter=delimiter,
-        decimal=decimal,
-        quoted=quoted,
-        header=header,
-        skip_rows=skip_rows,
-        empty_rows=empty_rows,
-    )
-    scan = Scan.of_paths(path, options)
+    scan = Scan.of_paths(path, Options(**given))
     table = pa.concat_tables(scan.run(list))
     mapped = [file.mapping for file in scan.files if file.mapping is not None]
     return Table(table_columns(table, mapped, ragged))

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchline.atomic import replacing
-from batchline.files.base import excerpt
+from batchline.files.base import excerpt, grouped
 from batchline.files.formats import COMPRESSED, Path, format_by_name
 from batchline.files.stored import VERSION_KEY
 from batchline.sources.arrow_types import holds, is_json, plain_parts
@@ -31,41 +31,39 @@ def save(tables: Iterator[Any], path: Path) -> int:
         # A reader of version 1 would deliver JSON still encoded.
         version = 2 if any(holds(kind, is_json) for kind in first.schema.types) else 1
         schema = first.schema.with_metadata({VERSION_KEY: str(version)})
-        rows, size, group = 0, 0, []
+        rows = 0
         with pa.ipc.new_file(file, schema) as writer:
-            for table in chain([first], tables):
-                group.append(_conform(table, schema, rows))
-                rows, size = rows + len(table), size + group[-1].get_total_buffer_size()
-                if size >= BATCH_BYTES:
-                    _write_group(writer, group)
-                    size, group = 0, []
-            _write_group(writer, group)
+            for group in grouped(_conformed(chain([first], tables), schema), BATCH_BYTES):
+                if count := sum(map(len, group)):
+                    writer.write_table(pa.concat_tables(group).combine_chunks())
+                rows += count
     return rows
 
 
-def _write_group(writer: Any, tables: list[Any]) -> None:
-    if tables and len(table := pa.concat_tables(tables)):
-        writer.write_table(table.combine_chunks())
-
-
-def _conform(table: Any, schema: Any, row: int) -> Any:
-    if sorted(table.column_names) != sorted(schema.names):
-        raise ValueError(
-            f"the part from row {row:,} has the columns {excerpt(table.column_names, 200)}, but "
-            f"the first has {excerpt(schema.names, 200)}"
-        )
-    columns = []
-    for field in schema:
-        column = table[field.name]
-        try:
-            own = pa.schema([(field.name, column.type)])
-            shared = pa.unify_schemas([pa.schema([field]), own], promote_options="permissive")
-            columns.append(column if column.type == field.type else column.cast(field.type))
-            if shared.types != [field.type] and not columns[-1].cast(column.type).equals(column):
-                raise pa.ArrowInvalid("its values would change")
-        except pa.ArrowException as error:
+def _conformed(tables: Iterator[Any], schema: Any) -> Iterator[Any]:
+    row = 0
+    for table in tables:
+        if sorted(table.column_names) != sorted(schema.names):
             raise ValueError(
-                f"column {excerpt(field.name)} is {column.type} from row {row:,}, but began as "
-                f"{field.type} ({excerpt(str(error), 200)}). Give every part the same dtype."
-            ) from None
-    return pa.Table.from_arrays(columns, schema=schema)
+                f"the part from row {row:,} has the columns {excerpt(table.column_names, 200)}, "
+                f"but the first has {excerpt(schema.names, 200)}"
+            )
+        yield pa.table([_as(field, table[field.name], row) for field in schema], schema=schema)
+        row += len(table)
+
+
+def _as(field: Any, column: Any, row: int) -> Any:
+    """`column` in the type of `field`, if that is of its kind and changes no value."""
+    if column.type == field.type:
+        return column
+    try:
+        both = [pa.schema([field]), pa.schema([field.with_type(column.type)])]
+        widens = pa.unify_schemas(both, promote_options="permissive").types != [field.type]
+        if widens and not column.cast(field.type).cast(column.type).equals(column):
+            raise pa.ArrowInvalid("its values would change")
+        return column.cast(field.type)
+    except pa.ArrowException as error:
+        raise ValueError(
+            f"column {excerpt(field.name)} is {column.type} from row {row:,}, but began as "
+            f"{field.type} ({excerpt(str(error), 200)}). Give every part the same dtype."
+        ) from None

@@ -4,24 +4,16 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
 from batchline.errors import warn
 from batchline.files.base import Options, Piece, Reader, excerpt
-from batchline.files.formats import Partition, Path, find_files, format_of
+from batchline.files.formats import FORMATS, Partition, Path, find_files, format_of
 from batchline.files.opening import File
 
-# Only the module that a format needs is imported, so that opening an Arrow file is quick.
-_READERS = {
-    **dict.fromkeys(("csv", "tsv"), ("delimited", "Delimited")),
-    **dict.fromkeys(("json", "jsonl"), ("json_tables", "Json")),
-    **dict.fromkeys(("conll", "conllu"), ("lines", "Conll")),
-    **dict.fromkeys(("arrow", "parquet"), ("stored", "Stored")),
-    "text": ("lines", "Lines"),
-}
 _FOR_ALL_FORMATS = ("columns", "types", "missing", "fill", "format")
 
 Result = TypeVar("Result")
@@ -38,25 +30,24 @@ class Scan:
         self, files: Sequence[File], options: Options, partitions: Sequence[Partition] = ()
     ) -> None:
         self.files, self.options = files, options
-        self.formats = {file.name: format_of(file.name, file.start, options) for file in files}
-        first, kind = next(iter(self.formats.items()))
-        for path, other in self.formats.items():
-            if _READERS[other] != _READERS[kind]:
+        kind, first = format_of(files[0].name, files[0].start, options), files[0].name
+        for file in files:
+            other = file.detected["format"] = format_of(file.name, file.start, options)
+            if FORMATS[other].reader != FORMATS[kind].reader:
                 raise ValueError(
-                    f"{path} is {other}, but {first} is {kind}. Convert them to one format first."
+                    f"{file.name} is {other}, but {first} is {kind}. Convert them to one format."
                 )
-        module, name = _READERS[kind]
-        self.reader: Reader = getattr(import_module(f"batchline.files.{module}"), name)(options)
         for option, value in vars(options).items():
-            if value is not None and option not in (*_FOR_ALL_FORMATS, *self.reader.accepts):
+            if value is not None and option not in (*_FOR_ALL_FORMATS, *FORMATS[kind].options):
                 raise ValueError(
                     f"{option}= does not apply to {first}, which is {kind}. If it is in another "
                     "format, pass format=."
                 )
-        self.reader.partitions = [*dict.fromkeys(key for keys in partitions for key in keys)]
+        keys = [*dict.fromkeys(key for partition in partitions for key in partition)]
+        self.reader: Reader = resolve_name(f"batchline.files.{FORMATS[kind].reader}")(options, keys)
         self._partitions = {
-            key: _partition_values([keys.get(key) for keys in partitions], options.type_of(key))
-            for key in filter(options.wants, self.reader.partitions)
+            key: _partition_values([part.get(key) for part in partitions], options.type_of(key))
+            for key in filter(options.wants, keys)
         }
 
     @classmethod
@@ -93,7 +84,7 @@ class Scan:
                 # Once a type has changed, the rest of this pass only finds out what else does.
                 if verdict == self.reader.verdict():
                     yield self._apply_options(piece, names)
-                progress(done + piece.position)
+                progress(done + file.position)
             done += file.size
         if verdict == self.reader.verdict():  # else the early rows have yet to have their say
             self.reader.settle()
@@ -109,7 +100,7 @@ class Scan:
         return table
 
     def _look_for_lost_partitions(self, names: list[str]) -> None:
-        folders = {part for path in self.formats for part in os.path.dirname(path).split(os.sep)}
+        folders = {part for file in self.files for part in file.name.split(os.sep)[:-1]}
         keys = Counter(part.partition("=")[0] for part in folders if "=" in part)
         lost = sorted(key for key, count in keys.items() if count > 1 and key not in names)
         if lost and self.options.columns is None:
@@ -148,5 +139,6 @@ def _partition_values(texts: list[str | None], wanted: Any) -> Any:
     from batchline.files.cells import INTEGER
 
     cells = pa.array(texts, pa.string())
-    numbers = INTEGER.read(cells) if wanted is None else None
-    return cells if numbers is None else numbers
+    with suppress(ValueError):
+        return INTEGER.read(cells) if wanted is None else cells
+    return cells

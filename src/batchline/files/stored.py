@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from batchline.files.base import Options, Piece, Reader, excerpt
+from batchline.files.base import Piece, Reader, excerpt, grouped
 from batchline.files.opening import File
 from batchline.sources.arrow_types import PART_BYTES, plain, plain_type
 
@@ -18,9 +19,7 @@ _ENDS_OF_STREAM = (b"\xff\xff\xff\xff\0\0\0\0", b"\0\0\0\0")  # the second is fr
 
 
 class Stored(Reader):
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
-        self._schema: Any = None
+    _schema: Any = None
 
     def pieces(self, file: File) -> Iterator[Piece]:
         if not file.size:
@@ -28,16 +27,17 @@ class Stored(Reader):
         try:
             schema, batches = self._open(file)
             name, index = _pandas_index(schema)
-            if name and len(index) != sum(len(batch) for batch, _ in self._open(file)[1]):
+            if name and len(index) != sum(map(len, self._open(file)[1])):
                 name = None
             self._admit(file.name, schema.append(pa.field(name, pa.int64())) if name else schema)
             row = 0
-            for table, share in _grouped(schema, batches):
+            for group in grouped(batches, PART_BYTES):
+                table = pa.Table.from_batches(group, None if group else schema)
+                table.validate()
                 if name:
                     part = index[row : row + len(table)]
                     table = table.append_column(name, [np.arange(part.start, part.stop, part.step)])
-                where = partial(_where, file.name, row)
-                yield Piece(self._conform(file.name, table), where, int(share * file.size))
+                yield Piece(self._conform(file.name, table), partial(_where, file.name, row))
                 row += len(table)
         except (pa.ArrowException, OSError, UnicodeError) as error:
             if getattr(error, "errno", None) or isinstance(error, MemoryError):
@@ -50,21 +50,18 @@ class Stored(Reader):
     def verdict(self) -> object:
         return self._schema
 
-    def _open(self, file: File) -> tuple[Any, Iterator[tuple[Any, float]]]:
-        """A file's schema, and its record batches, each with the share of the file read so far."""
+    def _open(self, file: File) -> tuple[Any, Iterator[Any]]:
+        """A file's schema, and its record batches."""
         if file.start.startswith(b"PAR1"):
             from batchline.files.parquet import Parquet
 
             parquet = Parquet(file, self.options.wants)
-            self.note(file, {"row_groups": len(parquet.groups)})
             return parquet.schema, parquet.batches()
         if file.start.startswith(b"ARROW1"):
             arrow = pa.ipc.open_file(file.buffer())
-            self.note(file, {"record_batches": (count := arrow.num_record_batches)})
-            return arrow.schema, ((arrow.get_batch(i), (i + 1) / count) for i in range(count))
-        self.note(file, {})
+            return arrow.schema, _file_batches(file, arrow)
         stream = pa.ipc.open_stream(source := pa.BufferReader(file.buffer()))
-        return stream.schema, _whole_stream(stream, source)
+        return stream.schema, _stream_batches(file, stream, source)
 
     def _admit(self, path: str, schema: Any) -> None:
         """Check a file's schema, and widen the shared one to hold it."""
@@ -78,45 +75,33 @@ class Stored(Reader):
             raise ValueError(f"{path} has a name twice among its columns {excerpt(schema.names)}")
         self.check_columns(path, path, schema.names)
         schema = pa.schema([f.with_nullable(True) for f in schema if self.options.wants(f.name)])
-        if self._schema is None or schema == self._schema:
-            self._schema = self._schema or schema
-            return
-        try:
-            self._schema = _unified(self._schema, schema)
-        except pa.ArrowException as error:
-            raise _other_types(path, error) from None
+        with _comparing(path):
+            self._schema = schema if self._schema is None else _unified(self._schema, schema)
 
     def _conform(self, path: str, table: Any) -> Any:
-        columns = [table[name] for name in self._schema.names]
-        try:
-            pairs = zip(columns, self._schema.types, strict=True)
+        pairs = [(table[field.name], field.type) for field in self._schema]
+        with _comparing(path):
             columns = [column if column.type == kind else plain(column) for column, kind in pairs]
             return pa.Table.from_arrays(columns, schema=self._schema)  # casts, and checks
-        except pa.ArrowException as error:
-            raise _other_types(path, error) from None
 
 
-def _whole_stream(stream: Any, source: Any) -> Iterator[tuple[Any, float]]:
+def _file_batches(file: File, arrow: Any) -> Iterator[Any]:
+    file.detected["record_batches"] = count = arrow.num_record_batches
+    for number in range(count):
+        file.position = file.size * (number + 1) // count
+        yield arrow.get_batch(number)
+
+
+def _stream_batches(file: File, stream: Any, source: Any) -> Iterator[Any]:
     end = source.tell()
     for batch in stream:
-        end = source.tell()
-        yield batch, end / source.size()
+        file.position = end = source.tell()
+        yield batch
     if source.read_at(9, end) not in _ENDS_OF_STREAM:  # pyarrow takes any end for the end
         raise pa.ArrowInvalid(
             "the stream lacks its end marker; if its writer only left that out, "
             "Table.from_arrow(pyarrow.ipc.open_stream(path)) reads it"
         )
-
-
-def _grouped(schema: Any, batches: Iterator[tuple[Any, float]]) -> Iterator[tuple[Any, float]]:
-    group, size = [], 0
-    for batch, share in batches:
-        batch.validate()
-        group.append(batch)
-        if (size := size + batch.get_total_buffer_size()) >= PART_BYTES:
-            yield pa.Table.from_batches(group), share
-            group, size = [], 0
-    yield pa.Table.from_batches(group, None if group else schema), 1
 
 
 def _pandas_index(schema: Any) -> tuple[str | None, range]:
@@ -140,15 +125,21 @@ def _unified(*schemas: Any) -> Any:
             pa.timestamp(kind.unit, "UTC") if getattr(kind, "tz", None) else kind
         )
 
+    if schemas[0] == schemas[1]:
+        return schemas[0]
     plains = [pa.schema(map(shared, schema)) for schema in schemas]
     return pa.unify_schemas(plains, promote_options="permissive")
 
 
-def _other_types(path: str, error: Exception) -> ValueError:
-    return ValueError(
-        f"{path} differs from the other files in a column's type "
-        f"({excerpt(str(error), 200)}). Convert it, or leave the column out with columns=."
-    )
+@contextmanager
+def _comparing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except pa.ArrowException as error:
+        raise ValueError(
+            f"{path} differs from the other files in a column's type "
+            f"({excerpt(str(error), 200)}). Convert it, or leave the column out with columns=."
+        ) from None
 
 
 def _where(path: str, first: int, row: int) -> str:

@@ -1,6 +1,7 @@
 """Text in any encoding, as blocks of UTF-8."""
 
 import codecs
+import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -33,49 +34,55 @@ class Block(NamedTuple):
     data: bytes
     line: int
     """The number of its first line, from 1."""
-    position: int
-    """How many bytes of the file have been read."""
+    path: str
 
     def line_at(self, offset: int) -> int:
         return self.line + count_lines(self.data[:offset])
 
+    def where(self, offset: int = 0) -> str:
+        return f"{self.path}, line {self.line_at(offset)}"
+
     def after(self, offset: int) -> "Block":
         """The text from `offset` on."""
-        return Block(self.data[offset:], self.line_at(offset), self.position)
+        return Block(self.data[offset:], self.line_at(offset), self.path)
 
-
-_NOTHING = Block(b"", 1, 0)
+    def check_size(self, size: int, limit: Limit | None = None) -> None:
+        """Raise if the row that starts here has too many bytes."""
+        most, what, remedy = limit or (MAX_ROW_BYTES, "this row", _LONG_ROW)
+        if size > most:
+            raise ValueError(
+                f"{self.where()}: {what} is over the limit of {most >> 20} MiB. {remedy}."
+            )
 
 
 class TextFile:
-    """A file's text. Its `encoding` stays None for as long as all of it has been ASCII."""
+    """A file's text. Its `encoding` stays None for as long as all of it has been ASCII.
 
-    def __init__(self, file: File, encoding: str | None) -> None:
-        self.file, self.path = file, file.name
-        self.encoding = encoding and codecs.lookup(encoding).name
-        self.warning = ""
-        """Names the encoding, if that is a guess."""
+    If that has to be guessed, `warnings` gains one that says so.
+    """
+
+    def __init__(self, file: File, encoding: str | None, warnings: dict[str, str]) -> None:
+        self.file, self.path, self._warnings = file, file.name, warnings
+        self.encoding, self._guessed = encoding and codecs.lookup(encoding).name, not encoding
         self.scale = 1
         """Later blocks are this many times the usual size."""
-        self._lines = 1
-
-    def detected(self) -> dict[str, Any]:
-        codec = self.file.compression
-        found = {"encoding": self.encoding or "utf-8", "gzipped": codec == "gzip"}
-        return found if codec in (None, "gzip") else {**found, "compression": codec}
+        codec = file.compression
+        file.detected.setdefault("encoding", self.encoding or "utf-8")
+        file.detected["gzipped"] = codec == "gzip"
+        if codec not in (None, "gzip"):
+            file.detected["compression"] = codec
 
     def chunks(self) -> Iterator[Block]:
         """The whole text, in blocks that may end within a line."""
         line, decoder, only_cr = 1, None, None
         try:
-            unpacked = self.file.unpack(lambda: BLOCK_BYTES * self.scale)
-            for number, (data, position) in enumerate(unpacked):
+            for number, data in enumerate(self.file.unpack(lambda: BLOCK_BYTES * self.scale)):
                 for magic, what in () if number else _NOT_TEXT.items():
                     if data.startswith(magic):
                         raise ValueError(f"{self.path} is {what}.")
                 if not self.encoding and (not data.isascii() or (not number and _has_zeros(data))):
                     self._detect(data, line)
-                elif self.warning and self.encoding == "cp1252" and _is_utf8(data):
+                elif self._guessed and self.encoding == "cp1252" and _is_utf8(data):
                     raise UnicodeError  # cp1252 would make letters of it
                 data = data if number else data.removeprefix(codecs.BOM_UTF8)  # whatever follows
                 if self.encoding:
@@ -87,12 +94,12 @@ class TextFile:
                     only_cr = b"\n" not in data
                 if only_cr:
                     data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-                yield Block(data, line, position)
-                line = self._lines = line + count_lines(data)
+                yield Block(data, line, self.path)
+                line += count_lines(data)
             if decoder:
                 decoder.decode(b"", True)
-        except OSError as error:
-            if error.errno:
+        except (OSError, EOFError, zlib.error) as error:
+            if getattr(error, "errno", None):
                 raise
             raise ValueError(
                 f"{self.path}, line {line} or later: the {self.file.compression} data is cut short "
@@ -108,38 +115,16 @@ class TextFile:
 
     def blocks(self, chunks: Iterable[Block] | None = None) -> Iterator[Block]:
         """The text of `chunks`, by default all, in blocks of whole lines with their line ends."""
-        rest = yield from self.recut(chunks or self.chunks(), lambda data: data.rfind(b"\n") + 1)
+        rest = yield from recut(chunks or self.chunks(), lambda data: data.rfind(b"\n") + 1)
         if rest.data.endswith(bytes(16)):
             raise ValueError(
-                f"{self.path}, line {rest.line}: the file ends in zero bytes, as a tar archive or "
-                "an unfinished copy does. Unpack it, or fetch it again."
+                f"{rest.where()}: the file ends in zero bytes, as a tar archive or an unfinished "
+                "copy does. Unpack it, or fetch it again."
             )
         if data := rest.data.removesuffix(b"\x1a"):  # DOS ends files so
             yield rest._replace(data=data + b"\n")
-        elif self._lines == 1:
+        elif rest.line == 1:
             raise ValueError(f"{self.path} is empty")
-
-    def recut(
-        self, blocks: Iterable[Block], end_of: Callable[[bytes], int], limit: Limit | None = None
-    ) -> Generator[Block, None, Block]:
-        """`blocks`, cut again so that each ends where `end_of` says. Returns what is left over."""
-        rest = _NOTHING
-        for block in blocks:
-            if rest.data:
-                size = len(rest.data) + len(block.data.partition(b"\n")[0])
-                self.check_row(size, rest.line, limit)
-                block = Block(rest.data + block.data, rest.line, block.position)
-            end = end_of(block.data)
-            yield block._replace(data=block.data[:end])
-            rest = block.after(end) if end < len(block.data) else _NOTHING
-        return rest
-
-    def check_row(self, size: int, line: int, limit: Limit | None = None) -> None:
-        most, what, remedy = limit or (MAX_ROW_BYTES, "this row", _LONG_ROW)
-        if size > most:
-            raise ValueError(
-                f"{self.path}, line {line}: {what} is over the limit of {most >> 20} MiB. {remedy}."
-            )
 
     def _detect(self, data: bytes, line: int) -> None:
         self.encoding = "utf-8"
@@ -149,14 +134,38 @@ class TextFile:
         wide = data[: min(len(data) // 4 * 4, 4096)]  # whole characters; chardet wants several
         name = _guess(wide * 4 if _has_zeros(data) else b" ".join(words))
         if name in _WIDE or (words and not _is_utf8(data)):
-            self.encoding = name
+            self.encoding = self.file.detected["encoding"] = name
         if self.encoding not in ("utf-8", *_WIDE):
             line += count_lines(data[: data.find(words[0])])
-            self.warning = (
+            warning = (
                 f"{self.path}, line {line}: this is not UTF-8, and is read as {name}, which gives "
                 f"{excerpt(b' '.join(words[:9]).decode(name, 'replace'))}. Confirm that with "
                 f"encoding={name!r}, or name another."
             )
+            self._warnings.setdefault(f"encoding {name}", warning)
+
+
+def recut(
+    blocks: Iterable[Block],
+    end_of: Callable[[bytes], int],
+    limit: Limit | None = None,
+    may_end: Callable[[bytes], object] = bool,
+) -> Generator[Block, None, Block]:
+    """`blocks`, cut again so that each ends where `end_of` says.
+
+    Returns what is left over, and does so early unless that `may_end` well with more text.
+    """
+    block, rest, end = Block(b"", 1, ""), Block(b"", 1, ""), 0
+    for block in blocks:
+        if rest.data:
+            if not may_end(rest.data):
+                return rest
+            rest.check_size(len(rest.data) + len(block.data.partition(b"\n")[0]), limit)
+            block = rest._replace(data=rest.data + block.data)
+        end = end_of(block.data)
+        yield block._replace(data=block.data[:end])
+        rest = block.after(end) if end < len(block.data) else block._replace(data=b"")
+    return block.after(end)
 
 
 def count_lines(data: bytes) -> int:
@@ -188,9 +197,8 @@ def _is_utf8(data: bytes) -> bool:
 
 def _is_valid(data: bytes) -> bool:
     """Whether all of it is UTF-8. Arrow tells that ten times as fast as Python decodes."""
-    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
     try:
-        pa.LargeStringArray.from_buffers(1, offsets, pa.py_buffer(data)).validate(full=True)
+        pa.array([data], pa.large_binary()).cast(pa.large_string())
     except pa.ArrowInvalid:
         return False
     return True

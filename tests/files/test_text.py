@@ -32,7 +32,11 @@ def test_a_row_for_each_line(read, blocks, end, encoding):
         ("北京 and 上海", "gbk"),
         ("ÖL", "cp1252"),
         ("déjà vu, José, £5", "cp1252"),
+        ("la variabile del cursore è nulla, e non è questa", "cp1252"),
+        ("à la, à la, à la", "cp1252"),
         ("Привет, как твои дела", "cp1251"),
+        ("Nie można otworzyć pliku, ponieważ ścieżka jest błędna. Spróbuj później", "cp1250"),
+        ("Dosya açılamadı, çünkü bağlantı başarısız oldu. Kullanıcı adı yanlış", "cp1254"),
         ("これは日本語の文章です", "cp932"),
         ("これは日本語の文章です", "euc-jp"),
         ("이 영화는 정말 재미있어요", "cp949"),
@@ -78,6 +82,10 @@ def test_compressed_text_in_several_members(read, blocks, codec, suffix):
     assert read(packed * 2, f"a.txt.{suffix}")["text"] == ["één", "two"] * 2
     with pytest.raises(ValueError, match=f"line .*{codec} data is cut short"):
         read(packed[:-3])
+
+
+def test_gzip_that_is_padded_with_zeros(read, blocks):
+    assert read(gzip.compress(b"one\ntwo\n") + bytes(500)) == {"text": ["one", "two"]}
 
 
 def test_endless_blank_lines_are_refused(read):

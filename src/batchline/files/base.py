@@ -93,6 +93,8 @@ class Reader(ABC):
         """What was found out about all files together."""
         self.warnings: dict[str, str] = {}
         """For some columns and files, what the user should know about them."""
+        self.bounded = True
+        """Whether pieces must be small. That can cost time, and is no use if all are kept."""
         self._first: tuple[str, Sequence[str]] | None = None
 
     @abstractmethod

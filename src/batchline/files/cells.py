@@ -14,6 +14,8 @@ from batchline.sources.exact import EXACT_IN_FLOAT
 NO_VALUE = {"", "-", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "inf", "-inf"}
 """In lower case, words that say nothing about the type of their column."""
 MISFIT = (ValueError, NotImplementedError, OverflowError, RecursionError, pa.ArrowTypeError)
+LONGEST = 1 << 20
+"""A cell of so many bytes is text. Each try at it would take a second, and copies."""
 
 _FIRST_CELLS = 16
 _SPACES = "\xa0\u202f\u2009"
@@ -28,6 +30,7 @@ class Kind(NamedTuple):
 
     def read(self, cells: Any) -> Any:
         """The values of `cells`, in which an empty one is missing. Raises as `parse` does."""
+        _require(cells.nbytes < LONGEST or np.diff(_offsets(cells)).max() < LONGEST)
         if len(cells) > _FIRST_CELLS:
             self.read(cells[:_FIRST_CELLS])  # a cast that fails for every cell is slow
         try:

@@ -54,7 +54,7 @@ def find_files(paths: Path | Iterable[Path]) -> list[tuple[str, Partition]]:
         for path in [given] if os.path.exists(given) else _matches(given):
             files += _folder(path) if os.path.isdir(path) else [(path, {})]
     for file, _ in files:
-        if not os.path.isfile(file):
+        if os.path.exists(file) and not os.path.isfile(file):
             raise ValueError(f"{file} is a pipe or a device, which cannot be read twice. Save it.")
     if not files:
         raise ValueError("the list of files is empty")
@@ -97,13 +97,9 @@ def _saved_dataset(folder: str) -> list[str]:
     try:
         with open(os.path.join(folder, "state.json"), "rb") as file:
             names = [entry["filename"] for entry in json.load(file)["_data_files"]]
-        files = [os.path.join(folder, os.path.basename(name)) for name in names]
+        return [os.path.join(folder, os.path.basename(name)) for name in names]
     except (OSError, ValueError, LookupError, TypeError):
         return []
-    for path in files:
-        if not os.path.exists(path):
-            raise FileNotFoundError(f"the dataset in {folder} lacks its file {path}")
-    return files
 
 
 def _matches(pattern: str) -> list[str]:

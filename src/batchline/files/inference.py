@@ -110,6 +110,7 @@ class Guess:
             return max(rows, default=0)
 
         name, before = excerpt(self.name), self._fitted
+        cells = pc.utf8_slice_codeunits(cells, 0, 1000)
         blank = pc.is_in(pc.ascii_lower(pc.ascii_trim_whitespace(cells)), pa.array(NO_VALUE))
         telling = tidy(cells.filter(pc.invert(blank))[:GLANCE])
         what, advice = "fit its numbers", "List it in missing= if it stands for no value"

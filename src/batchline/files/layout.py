@@ -44,9 +44,7 @@ def find_layout(file: TextFile, options: Options) -> tuple[Layout, Iterator[Bloc
         blocks = (respell(b, delimiter, options.quoted is not False) for b in chain([top], blocks))
         top, dialect = next(blocks), Dialect(UNIT, quoted=False)
     else:
-        quoted = options.quoted
-        if quoted is None:
-            quoted = is_quoted(TextFile(file.file, options.encoding, {}), delimiter)
+        quoted = is_quoted(file, delimiter) if options.quoted is None else options.quoted
         dialect = Dialect(delimiter, quoted, _is_spaced(top.data, delimiter))
     names, line, start = _find_header(top, dialect, options)
     unnamed = {f"column_{number}" for number, name in enumerate(names, 1) if not name}
@@ -224,7 +222,7 @@ def _form(cell: str) -> str | None:
     """What file names, sentences or numbered ids share, and the name of their column does not."""
     if match := _FILE_NAME.fullmatch(cell):
         return match[1].lower()
-    if cell.endswith(("!", "\u3002")) or (len(cell.split()) > 5 and not cell.endswith("?")):
+    if cell.endswith(("!", "\u3002")) or (len(cell.split(None, 5)) > 5 and not cell.endswith("?")):
         return "a sentence"
     return re.sub(r"\d+", "0", cell) if re.search(r"\d", cell) else None
 

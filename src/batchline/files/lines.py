@@ -44,8 +44,8 @@ class Conll(Reader):
     """A word and its labels on each line, and a blank line after each sentence."""
 
     def pieces(self, file: File) -> Iterator[Piece]:
-        blocks = TextFile(file, self.options.encoding, {}).blocks()
-        rows = (row.rstrip() for block in blocks for row in block.data.split(b"\n"))
+        text = TextFile(file, self.options.encoding, self.warnings)
+        rows = (row.rstrip() for block in text.blocks() for row in block.data.split(b"\n"))
         first = next((row for row in rows if row and not row.startswith((b"#", _DOCUMENT))), None)
         if first is None:
             raise ValueError(f"{file.name} has no words")
@@ -57,7 +57,6 @@ class Conll(Reader):
         if len(names) != width:
             raise ValueError(f"{file.name} has {width} fields a word, but names= has {len(names)}")
         self.check_columns(file.name, file.name, names)
-        text = TextFile(file, self.options.encoding, self.warnings)
         blocks = chain(text.blocks(), [Block(b"\n\n", 1, file.name)])
         for block in recut(blocks, _end_of_sentences, SENTENCE_LIMIT):
             words, lengths = _words(block, mark, width, universal)

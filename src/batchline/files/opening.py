@@ -2,10 +2,8 @@
 
 import gzip
 import io
-import os
 import re
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -22,7 +20,9 @@ class File:
 
     def __init__(self, name: str, data: bytes | None = None) -> None:
         self.name, self._data = name, data
-        self.size = os.path.getsize(name) if data is None else len(data)
+        with self.open() as stored:
+            self.size, self.start = stored.size(), stored.read(16)
+        self.compression = next((c for c in _CODECS if re.match(_CODECS[c], self.start)), None)
         self.mapping: Array | None = None
         self.position = 0
         """How many of the stored bytes have been read."""
@@ -38,16 +38,6 @@ class File:
         if self._data is None and self.mapping is None:
             self.mapping = map_file(self.name)
         return pa.py_buffer(self.mapping if self._data is None else self._data)
-
-    @cached_property
-    def start(self) -> Any:
-        """The first few bytes."""
-        with self.open() as stored:
-            return stored.read(16)
-
-    @property
-    def compression(self) -> str | None:
-        return next((name for name, magic in _CODECS.items() if re.match(magic, self.start)), None)
 
     def unpack(self, size: Callable[[], int]) -> Iterator[bytes]:
         """About `size()` bytes at a time, up to a line end if one is near."""

@@ -19,18 +19,14 @@ CAREFUL_ROWS = 16
 class Parquet:
     """The columns of a file that are `wanted`."""
 
-    def __init__(self, file: File, wanted: Callable[[str], bool]) -> None:
-        self._source, self._stored = file, file.open()
+    def __init__(self, file: File, wanted: Callable[[str], bool], bounded: bool) -> None:
+        self._source, self._stored, self._bounded = file, file.open(), bounded
         self._file = self._open()
         self.schema, metadata = self._file.schema_arrow, self._file.metadata
         self.groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
         file.detected["row_groups"] = len(self.groups)
-        self._names = [*filter(wanted, self.schema.names)]
-        paths = self._file.reader.column_paths
-        leaf = self._file.schema.column
-        self._leaves = {
-            number: leaf(number) for number, path in enumerate(paths) if wanted(path[0])
-        }
+        self._names, paths = [*filter(wanted, self.schema.names)], self._file.reader.column_paths
+        self._leaves = {n: self._file.schema.column(n) for n, p in enumerate(paths) if wanted(p[0])}
 
     def batches(self) -> Iterator[Any]:
         """Row groups are trusted over the footer's total."""
@@ -62,10 +58,10 @@ class Parquet:
             chunk = group.column(leaf)
             text, width = column.physical_type == "BYTE_ARRAY", max(column.length, 8)
             stored = chunk.total_uncompressed_size
-            if text and chunk.has_dictionary_page:  # each value may be the longest entry
+            if self._bounded and text and chunk.has_dictionary_page:
                 small = chunk.num_values * stored < 128 * PART_BYTES
                 longest = stored if small else self._longest_entry(number, chunk.path_in_schema)
-                width += longest // 4  # at worst, a batch is then four parts
+                width += longest // 4  # if each value is the longest, a batch is four parts
             size += stored + chunk.num_values * width
             # Where lengths vary, a few rows may hold most of what is packed this tightly.
             loose = stored * text + chunk.num_values * width * bool(column.max_repetition_level)

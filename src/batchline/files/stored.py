@@ -55,7 +55,7 @@ class Stored(Reader):
         if file.start.startswith(b"PAR1"):
             from batchline.files.parquet import Parquet
 
-            parquet = Parquet(file, self.options.wants)
+            parquet = Parquet(file, self.options.wants, self.bounded)
             return parquet.schema, parquet.batches()
         if file.start.startswith(b"ARROW1"):
             arrow = pa.ipc.open_file(file.buffer())
@@ -75,8 +75,9 @@ class Stored(Reader):
             raise ValueError(f"{path} has a name twice among its columns {excerpt(schema.names)}")
         self.check_columns(path, path, schema.names)
         schema = pa.schema([f.with_nullable(True) for f in schema if self.options.wants(f.name)])
-        with _comparing(path):
-            self._schema = schema if self._schema is None else _unified(self._schema, schema)
+        if self._schema is None or schema != self._schema:
+            with _comparing(path):
+                self._schema = _unified(self._schema, schema) if self._schema else schema
 
     def _conform(self, path: str, table: Any) -> Any:
         pairs = [(table[field.name], field.type) for field in self._schema]
@@ -114,20 +115,17 @@ def _pandas_index(schema: Any) -> tuple[str | None, range]:
     return name if isinstance(name, str) and name not in schema.names else None, values
 
 
-def _unified(*schemas: Any) -> Any:
+def _unified(ours: Any, theirs: Any) -> Any:
     """A schema that holds both. Where their layouts or zones differ, the plain one or UTC."""
 
     def shared(field: Any) -> Any:
-        if all(schema.field(field.name).type == field.type for schema in schemas):
+        if ours.field(field.name).type == theirs.field(field.name).type:
             return field
-        kind = plain_type(field.type)
-        return field.with_type(
-            pa.timestamp(kind.unit, "UTC") if getattr(kind, "tz", None) else kind
-        )
+        if getattr(kind := plain_type(field.type), "tz", None):
+            kind = pa.timestamp(kind.unit, "UTC")
+        return field.with_type(kind)
 
-    if schemas[0] == schemas[1]:
-        return schemas[0]
-    plains = [pa.schema(map(shared, schema)) for schema in schemas]
+    plains = [pa.schema(map(shared, schema)) for schema in (ours, theirs)]
     return pa.unify_schemas(plains, promote_options="permissive")
 
 

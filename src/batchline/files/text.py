@@ -1,6 +1,7 @@
 """Text in any encoding, as blocks of UTF-8."""
 
 import codecs
+import re
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -24,7 +25,8 @@ _NOT_TEXT = {
 }
 # On a few words, one encoding looks as good as another. So the rarer ones have to be evident.
 _USUAL = ("cp1252", "gb18030")
-_RARER = ("cp1251", "cp1253", "cp932", "euc-jp", "cp949", "big5")
+_LATIN = ("cp1250", "cp1254")
+_SCRIPTS = ("cp1251", "cp1253", "cp932", "euc-jp", "cp949", "big5")
 _WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
@@ -82,8 +84,8 @@ class TextFile:
                         raise ValueError(f"{self.path} is {what}.")
                 if not self.encoding and (not data.isascii() or (not number and _has_zeros(data))):
                     self._detect(data, line)
-                elif self._guessed and self.encoding == "cp1252" and _is_utf8(data):
-                    raise UnicodeError  # cp1252 would make letters of it
+                elif self._guessed and self.encoding in ("cp1252", *_LATIN) and _is_utf8(data):
+                    raise UnicodeError  # these would make letters of it
                 data = data if number else data.removeprefix(codecs.BOM_UTF8)  # whatever follows
                 if self.encoding:
                     decoder = decoder or codecs.getincrementaldecoder(self.encoding)()
@@ -130,13 +132,14 @@ class TextFile:
         self.encoding = "utf-8"
         if _is_utf8(data) and not _has_zeros(data):
             return
-        words = [word for word in data.split() if not word.isascii()]
+        cells = [cell for cell in re.split(rb'[,;"\t\r\n]', data) if not cell.isascii()]
         wide = data[: min(len(data) // 4 * 4, 4096)]  # whole characters; chardet wants several
-        name = _guess(wide * 4 if _has_zeros(data) else b" ".join(words))
-        if name in _WIDE or (words and not _is_utf8(data)):
+        name = _guess(wide * 4 if _has_zeros(data) else b" ".join(dict.fromkeys(cells)))
+        if name in _WIDE or (cells and not _is_utf8(data)):
             self.encoding = self.file.detected["encoding"] = name
         if self.encoding not in ("utf-8", *_WIDE):
-            line += count_lines(data[: data.find(words[0])])
+            line += count_lines(data[: data.find(cells[0])])
+            words = [word for cell in cells[:9] for word in cell.split() if not word.isascii()]
             warning = (
                 f"{self.path}, line {line}: this is not UTF-8, and is read as {name}, which gives "
                 f"{excerpt(b' '.join(words[:9]).decode(name, 'replace'))}. Confirm that with "
@@ -175,7 +178,9 @@ def count_lines(data: bytes) -> int:
 def _guess(sample: bytes) -> str:
     import chardet
 
-    options: Any = {"include_encodings": _USUAL + _RARER + _WIDE, "compat_names": False}
+    # Other scripts have runs of such bytes. Alone, an Italian è would pass for a Russian word.
+    scripts = _SCRIPTS if re.search(rb"[\x80-\xff]{2}", sample) else ()
+    options: Any = {"include_encodings": _USUAL + _LATIN + scripts + _WIDE, "compat_names": False}
     for guess in chardet.detect_all(sample, ignore_threshold=True, **options):
         if guess["encoding"] in _USUAL or guess["confidence"] > chardet.MINIMUM_THRESHOLD:
             return codecs.lookup(guess["encoding"] or _USUAL[0]).name
@@ -197,8 +202,9 @@ def _is_utf8(data: bytes) -> bool:
 
 def _is_valid(data: bytes) -> bool:
     """Whether all of it is UTF-8. Arrow tells that ten times as fast as Python decodes."""
+    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
     try:
-        pa.array([data], pa.large_binary()).cast(pa.large_string())
+        pa.LargeStringArray.from_buffers(1, offsets, pa.py_buffer(data)).validate(full=True)
     except pa.ArrowInvalid:
         return False
     return True

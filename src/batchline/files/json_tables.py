@@ -61,15 +61,10 @@ class Json(Reader):
         else:
             blocks = ((b, range(b.line, b.line + len(b.data))) for b in text.blocks(chunks))
         for block, lines in blocks:
+            load = partial(load_records, path, block.data, lines)
             if len(first) < 2:  # a few records tell the types, which pyarrow has to be given
-                few = [*islice(load_records(path, block.data, lines), FIRST_RECORDS)]
-                first += [_holds_rows(record.values) for record in few]
-                list(self._convert(path, few))
-                few.clear()
-            records = load_records(path, block.data, lines)
-            yield from self._parse_quickly(path, block.data, lines) or self._convert(
-                path, [*records]
-            )
+                first += self._learn(path, [*islice(load(), FIRST_RECORDS)])
+            yield from self._parse_quickly(block, lines) or self._convert(path, [*load()])
         if not keys:
             raise ValueError(f"{path} has no records with keys")
         named_json = not (is_array or self.options.format) and file.detected["format"] == "json"
@@ -88,9 +83,14 @@ class Json(Reader):
             found = everywhere if self.options.columns else keys
             self.check_columns(path, f"{path}, from line 1", [*found])
 
-    def _parse_quickly(self, path: str, data: bytes, lines: Sequence[int]) -> list[Piece]:
+    def _learn(self, path: str, records: list[Record]) -> list[bool]:
+        """Widen the types to hold `records`, and tell which of these look like whole tables."""
+        list(self._convert(path, records))
+        return [_holds_rows(record.values) for record in records]
+
+    def _parse_quickly(self, block: Block, lines: Sequence[int]) -> list[Piece]:
         """Nothing, unless each line is simply one object of the types so far."""
-        known, schema = self._types, pa.schema(self._types)
+        known, schema, data, path = self._types, pa.schema(self._types), block.data, block.path
         if any(map(is_json, schema.types)) or not known.keys() <= self._keys[path].keys():
             return []
         codes = np.frombuffer(data, np.uint8)

@@ -6,7 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 from batchline.errors import warn
@@ -16,24 +16,28 @@ Path: TypeAlias = str | os.PathLike[str]
 Partition: TypeAlias = dict[str, str | None]
 """The values that folders named like key=value give to all rows of a file."""
 
-EXTENSIONS = {
-    ".csv": "csv",
-    ".data": "csv",
-    ".tsv": "tsv",
-    ".tab": "tsv",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".conll": "conll",
-    ".conllu": "conllu",
-    ".txt": "text",
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".arrow": "arrow",
-    ".feather": "arrow",
-    ".ipc": "arrow",
+
+class Format(NamedTuple):
+    extensions: tuple[str, ...]
+    reader: str
+    """Its module and class. It is imported only if needed, so that Arrow opens quickly."""
+    options: tuple[str, ...] = ()
+    """Those that apply to it, beyond the ones that apply to all."""
+
+
+_TEXT = ("names", "encoding")
+_DELIMITED = (*_TEXT, "delimiter", "decimal", "quoted", "header", "skip_rows", "empty_rows")
+FORMATS = {
+    "csv": Format((".csv", ".data"), "delimited:Delimited", _DELIMITED),
+    "tsv": Format((".tsv", ".tab"), "delimited:Delimited", _DELIMITED),
+    "jsonl": Format((".jsonl", ".ndjson"), "json_tables:Json", ("encoding", "field")),
+    "json": Format((".json",), "json_tables:Json", ("encoding", "field")),
+    "conll": Format((".conll",), "lines:Conll", _TEXT),
+    "conllu": Format((".conllu",), "lines:Conll", _TEXT),
+    "text": Format((".txt",), "lines:Lines", _TEXT),
+    "parquet": Format((".parquet", ".pq"), "stored:Stored"),
+    "arrow": Format((".arrow", ".feather", ".ipc"), "stored:Stored"),
 }
-FORMATS = tuple(dict.fromkeys(EXTENSIONS.values()))
 _BY_CONTENT = {b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow", b"PAR1\x15": "parquet"}
 COMPRESSED = re.compile(r"(?i)\.(gz|bz2|zstd?)$")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
@@ -50,7 +54,7 @@ def find_files(paths: Path | Iterable[Path]) -> list[tuple[str, Partition]]:
         for path in [given] if os.path.exists(given) else _matches(given):
             files += _folder(path) if os.path.isdir(path) else [(path, {})]
     for file, _ in files:
-        if not os.path.isfile(file):
+        if os.path.exists(file) and not os.path.isfile(file):
             raise ValueError(f"{file} is a pipe or a device, which cannot be read twice. Save it.")
     if not files:
         raise ValueError("the list of files is empty")
@@ -93,13 +97,9 @@ def _saved_dataset(folder: str) -> list[str]:
     try:
         with open(os.path.join(folder, "state.json"), "rb") as file:
             names = [entry["filename"] for entry in json.load(file)["_data_files"]]
-        files = [os.path.join(folder, os.path.basename(name)) for name in names]
+        return [os.path.join(folder, os.path.basename(name)) for name in names]
     except (OSError, ValueError, LookupError, TypeError):
         return []
-    for path in files:
-        if not os.path.exists(path):
-            raise FileNotFoundError(f"the dataset in {folder} lacks its file {path}")
-    return files
 
 
 def _matches(pattern: str) -> list[str]:
@@ -124,7 +124,8 @@ def _matches(pattern: str) -> list[str]:
 
 
 def format_by_name(path: str) -> str | None:
-    return EXTENSIONS.get(os.path.splitext(COMPRESSED.sub("", path))[1].lower())
+    extension = os.path.splitext(COMPRESSED.sub("", path))[1].lower()
+    return next((name for name, form in FORMATS.items() if extension in form.extensions), None)
 
 
 def format_of(path: str, start: bytes, options: Options) -> str:

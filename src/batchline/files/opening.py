@@ -1,10 +1,9 @@
 """Getting at a file's bytes, whatever format they are in."""
 
+import gzip
 import io
-import os
 import re
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -21,8 +20,14 @@ class File:
 
     def __init__(self, name: str, data: bytes | None = None) -> None:
         self.name, self._data = name, data
-        self.size = os.path.getsize(name) if data is None else len(data)
+        with self.open() as stored:
+            self.size, self.start = stored.size(), stored.read(16)
+        self.compression = next((c for c in _CODECS if re.match(_CODECS[c], self.start)), None)
         self.mapping: Array | None = None
+        self.position = 0
+        """How many of the stored bytes have been read."""
+        self.detected: dict[str, Any] = {}
+        """What reading has found out."""
 
     def open(self) -> Any:
         """A pyarrow file of the bytes as they are stored."""
@@ -34,19 +39,14 @@ class File:
             self.mapping = map_file(self.name)
         return pa.py_buffer(self.mapping if self._data is None else self._data)
 
-    @cached_property
-    def start(self) -> Any:
-        """The first few bytes."""
+    def unpack(self, size: Callable[[], int]) -> Iterator[bytes]:
+        """About `size()` bytes at a time, up to a line end if one is near."""
         with self.open() as stored:
-            return stored.read(16)
-
-    @property
-    def compression(self) -> str | None:
-        return next((name for name, magic in _CODECS.items() if re.match(magic, self.start)), None)
-
-    def unpack(self, size: Callable[[], int]) -> Iterator[tuple[bytes, int]]:
-        """About `size()` bytes at a time, up to a line end if one is near, each with a position."""
-        with self.open() as stored:
-            stream = io.BufferedReader(pa.input_stream(stored, self.compression))
+            stream: io.BufferedIOBase
+            if self.compression == "gzip":  # pyarrow refuses the zeros that some writers pad with
+                stream = gzip.GzipFile(fileobj=stored, mode="rb")
+            else:
+                stream = io.BufferedReader(pa.input_stream(stored, self.compression))
             while data := stream.read(size()) + stream.readline(LINE_BYTES):
-                yield data, stored.tell()
+                self.position = stored.tell()
+                yield data

@@ -1,6 +1,8 @@
 """Text in any encoding, as blocks of UTF-8."""
 
 import codecs
+import re
+import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,7 +25,8 @@ _NOT_TEXT = {
 }
 # On a few words, one encoding looks as good as another. So the rarer ones have to be evident.
 _USUAL = ("cp1252", "gb18030")
-_RARER = ("cp1251", "cp1253", "cp932", "euc-jp", "cp949", "big5")
+_LATIN = ("cp1250", "cp1254")
+_SCRIPTS = ("cp1251", "cp1253", "cp932", "euc-jp", "cp949", "big5")
 _WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
@@ -33,50 +36,56 @@ class Block(NamedTuple):
     data: bytes
     line: int
     """The number of its first line, from 1."""
-    position: int
-    """How many bytes of the file have been read."""
+    path: str
 
     def line_at(self, offset: int) -> int:
         return self.line + count_lines(self.data[:offset])
 
+    def where(self, offset: int = 0) -> str:
+        return f"{self.path}, line {self.line_at(offset)}"
+
     def after(self, offset: int) -> "Block":
         """The text from `offset` on."""
-        return Block(self.data[offset:], self.line_at(offset), self.position)
+        return Block(self.data[offset:], self.line_at(offset), self.path)
 
-
-_NOTHING = Block(b"", 1, 0)
+    def check_size(self, size: int, limit: Limit | None = None) -> None:
+        """Raise if the row that starts here has too many bytes."""
+        most, what, remedy = limit or (MAX_ROW_BYTES, "this row", _LONG_ROW)
+        if size > most:
+            raise ValueError(
+                f"{self.where()}: {what} is over the limit of {most >> 20} MiB. {remedy}."
+            )
 
 
 class TextFile:
-    """A file's text. Its `encoding` stays None for as long as all of it has been ASCII."""
+    """A file's text. Its `encoding` stays None for as long as all of it has been ASCII.
 
-    def __init__(self, file: File, encoding: str | None) -> None:
-        self.file, self.path = file, file.name
-        self.encoding = encoding and codecs.lookup(encoding).name
-        self.warning = ""
-        """Names the encoding, if that is a guess."""
+    If that has to be guessed, `warnings` gains one that says so.
+    """
+
+    def __init__(self, file: File, encoding: str | None, warnings: dict[str, str]) -> None:
+        self.file, self.path, self._warnings = file, file.name, warnings
+        self.encoding, self._guessed = encoding and codecs.lookup(encoding).name, not encoding
         self.scale = 1
         """Later blocks are this many times the usual size."""
-        self._lines = 1
-
-    def detected(self) -> dict[str, Any]:
-        codec = self.file.compression
-        found = {"encoding": self.encoding or "utf-8", "gzipped": codec == "gzip"}
-        return found if codec in (None, "gzip") else {**found, "compression": codec}
+        codec = file.compression
+        file.detected.setdefault("encoding", self.encoding or "utf-8")
+        file.detected["gzipped"] = codec == "gzip"
+        if codec not in (None, "gzip"):
+            file.detected["compression"] = codec
 
     def chunks(self) -> Iterator[Block]:
         """The whole text, in blocks that may end within a line."""
         line, decoder, only_cr = 1, None, None
         try:
-            unpacked = self.file.unpack(lambda: BLOCK_BYTES * self.scale)
-            for number, (data, position) in enumerate(unpacked):
+            for number, data in enumerate(self.file.unpack(lambda: BLOCK_BYTES * self.scale)):
                 for magic, what in () if number else _NOT_TEXT.items():
                     if data.startswith(magic):
                         raise ValueError(f"{self.path} is {what}.")
                 if not self.encoding and (not data.isascii() or (not number and _has_zeros(data))):
                     self._detect(data, line)
-                elif self.warning and self.encoding == "cp1252" and _is_utf8(data):
-                    raise UnicodeError  # cp1252 would make letters of it
+                elif self._guessed and self.encoding in ("cp1252", *_LATIN) and _is_utf8(data):
+                    raise UnicodeError  # these would make letters of it
                 data = data if number else data.removeprefix(codecs.BOM_UTF8)  # whatever follows
                 if self.encoding:
                     decoder = decoder or codecs.getincrementaldecoder(self.encoding)()
@@ -87,12 +96,12 @@ class TextFile:
                     only_cr = b"\n" not in data
                 if only_cr:
                     data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-                yield Block(data, line, position)
-                line = self._lines = line + count_lines(data)
+                yield Block(data, line, self.path)
+                line += count_lines(data)
             if decoder:
                 decoder.decode(b"", True)
-        except OSError as error:
-            if error.errno:
+        except (OSError, EOFError, zlib.error) as error:
+            if getattr(error, "errno", None):
                 raise
             raise ValueError(
                 f"{self.path}, line {line} or later: the {self.file.compression} data is cut short "
@@ -108,55 +117,58 @@ class TextFile:
 
     def blocks(self, chunks: Iterable[Block] | None = None) -> Iterator[Block]:
         """The text of `chunks`, by default all, in blocks of whole lines with their line ends."""
-        rest = yield from self.recut(chunks or self.chunks(), lambda data: data.rfind(b"\n") + 1)
+        rest = yield from recut(chunks or self.chunks(), lambda data: data.rfind(b"\n") + 1)
         if rest.data.endswith(bytes(16)):
             raise ValueError(
-                f"{self.path}, line {rest.line}: the file ends in zero bytes, as a tar archive or "
-                "an unfinished copy does. Unpack it, or fetch it again."
+                f"{rest.where()}: the file ends in zero bytes, as a tar archive or an unfinished "
+                "copy does. Unpack it, or fetch it again."
             )
         if data := rest.data.removesuffix(b"\x1a"):  # DOS ends files so
             yield rest._replace(data=data + b"\n")
-        elif self._lines == 1:
+        elif rest.line == 1:
             raise ValueError(f"{self.path} is empty")
-
-    def recut(
-        self, blocks: Iterable[Block], end_of: Callable[[bytes], int], limit: Limit | None = None
-    ) -> Generator[Block, None, Block]:
-        """`blocks`, cut again so that each ends where `end_of` says. Returns what is left over."""
-        rest = _NOTHING
-        for block in blocks:
-            if rest.data:
-                size = len(rest.data) + len(block.data.partition(b"\n")[0])
-                self.check_row(size, rest.line, limit)
-                block = Block(rest.data + block.data, rest.line, block.position)
-            end = end_of(block.data)
-            yield block._replace(data=block.data[:end])
-            rest = block.after(end) if end < len(block.data) else _NOTHING
-        return rest
-
-    def check_row(self, size: int, line: int, limit: Limit | None = None) -> None:
-        most, what, remedy = limit or (MAX_ROW_BYTES, "this row", _LONG_ROW)
-        if size > most:
-            raise ValueError(
-                f"{self.path}, line {line}: {what} is over the limit of {most >> 20} MiB. {remedy}."
-            )
 
     def _detect(self, data: bytes, line: int) -> None:
         self.encoding = "utf-8"
         if _is_utf8(data) and not _has_zeros(data):
             return
-        words = [word for word in data.split() if not word.isascii()]
+        cells = [cell for cell in re.split(rb'[,;"\t\r\n]', data) if not cell.isascii()]
         wide = data[: min(len(data) // 4 * 4, 4096)]  # whole characters; chardet wants several
-        name = _guess(wide * 4 if _has_zeros(data) else b" ".join(words))
-        if name in _WIDE or (words and not _is_utf8(data)):
-            self.encoding = name
+        name = _guess(wide * 4 if _has_zeros(data) else b" ".join(dict.fromkeys(cells)))
+        if name in _WIDE or (cells and not _is_utf8(data)):
+            self.encoding = self.file.detected["encoding"] = name
         if self.encoding not in ("utf-8", *_WIDE):
-            line += count_lines(data[: data.find(words[0])])
-            self.warning = (
+            line += count_lines(data[: data.find(cells[0])])
+            words = [word for cell in cells[:9] for word in cell.split() if not word.isascii()]
+            warning = (
                 f"{self.path}, line {line}: this is not UTF-8, and is read as {name}, which gives "
                 f"{excerpt(b' '.join(words[:9]).decode(name, 'replace'))}. Confirm that with "
                 f"encoding={name!r}, or name another."
             )
+            self._warnings.setdefault(f"encoding {name}", warning)
+
+
+def recut(
+    blocks: Iterable[Block],
+    end_of: Callable[[bytes], int],
+    limit: Limit | None = None,
+    may_end: Callable[[bytes], object] = bool,
+) -> Generator[Block, None, Block]:
+    """`blocks`, cut again so that each ends where `end_of` says.
+
+    Returns what is left over, and does so early unless that `may_end` well with more text.
+    """
+    block, rest, end = Block(b"", 1, ""), Block(b"", 1, ""), 0
+    for block in blocks:
+        if rest.data:
+            if not may_end(rest.data):
+                return rest
+            rest.check_size(len(rest.data) + len(block.data.partition(b"\n")[0]), limit)
+            block = rest._replace(data=rest.data + block.data)
+        end = end_of(block.data)
+        yield block._replace(data=block.data[:end])
+        rest = block.after(end) if end < len(block.data) else block._replace(data=b"")
+    return block.after(end)
 
 
 def count_lines(data: bytes) -> int:
@@ -166,7 +178,9 @@ def count_lines(data: bytes) -> int:
 def _guess(sample: bytes) -> str:
     import chardet
 
-    options: Any = {"include_encodings": _USUAL + _RARER + _WIDE, "compat_names": False}
+    # Other scripts have runs of such bytes. Alone, an Italian è would pass for a Russian word.
+    scripts = _SCRIPTS if re.search(rb"[\x80-\xff]{2}", sample) else ()
+    options: Any = {"include_encodings": _USUAL + _LATIN + scripts + _WIDE, "compat_names": False}
     for guess in chardet.detect_all(sample, ignore_threshold=True, **options):
         if guess["encoding"] in _USUAL or guess["confidence"] > chardet.MINIMUM_THRESHOLD:
             return codecs.lookup(guess["encoding"] or _USUAL[0]).name

@@ -13,6 +13,7 @@ from batchline.samplers.identity import IdentitySampler
 from batchline.samplers.weighted import WeightedSampler
 from batchline.seeding import rng
 from batchline.sources.base import Source
+from batchline.sources.joined import concat
 from batchline.sources.lanes import Lanes
 from batchline.sources.packed import Packed, Packs
 from batchline.sources.pad_collate import PadCollate
@@ -58,6 +59,7 @@ __all__ = [
     "Vocabulary",
     "WeightedSampler",
     "Windows",
+    "concat",
     "read",
     "read_ptb",
     "readers",

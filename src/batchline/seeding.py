@@ -6,12 +6,13 @@ those of `permutation`: neither may ever change.
 
 import hashlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
 
 import numpy as np
 
-from batchline.generators import States, global_generators
+from batchline.generators import States, global_generators, preserved_globals
 from batchline.kernels import Indices, permute
 
 WHOLE_BATCH = -1
@@ -39,6 +40,7 @@ class RngContext:
     """
 
     seeds_globals = False
+    _seedings = 0
     rows: "list[RngContext] | None" = None
     _generators: "dict[int, np.random.Generator] | None" = None
 
@@ -70,6 +72,13 @@ class RngContext:
         """Seed the global generators for the current row."""
         self.seeds_globals = True
         global_generators().seed(_library_keys(self.key), self.positions, self.row)
+
+    def seed_anew(self) -> None:
+        """If the global generators are being seeded, do that for one more function of this row."""
+        if self.seeds_globals:
+            key = derive_key(self.key, "again", self._seedings) if self._seedings else self.key
+            global_generators().seed(_library_keys(key), self.positions, self.row)
+            self._seedings += 1
 
 
 @lru_cache(maxsize=16)
@@ -113,6 +122,21 @@ def row_contexts(count: int) -> list[RngContext]:
         for context in outer.rows:
             context.row, context.seeds_globals = 0, outer.seeds_globals
     return outer.rows
+
+
+def context_for(rows: list[RngContext]) -> RngContext:
+    """One for a source that is asked for only these of a batch's `row_contexts`."""
+    context = RngContext(derive_key(rows[0].key, "part"), [row.positions[0] for row in rows])
+    context.rows, context.seeds_globals = rows, rows[0].seeds_globals
+    return context
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """For reading rows that are no part of the batch, which must not change its random numbers."""
+    outer = _thread.contexts[-1]
+    with preserved_globals() if outer and outer.seeds_globals else nullcontext(), RngContext(0):
+        yield
 
 
 class PrivateGlobals:

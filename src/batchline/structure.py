@@ -4,11 +4,13 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from batchline.tensors import is_tensor, loaded_torch
+
+Kinds: TypeAlias = type | tuple[type, ...]
 
 
 class Padded(NamedTuple):
@@ -74,7 +76,14 @@ def children(value: Any) -> list[Any] | None:
     return None
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any, whole: type | tuple[()] = ()) -> Any:
+def keyed_children(value: Any) -> dict[Any, Any] | None:
+    """`children`, by key or else by position."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return None if (items := children(value)) is None else dict(enumerate(items))
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any, whole: Kinds = ()) -> Any:
     """`value` with `function` applied to each leaf. A batch of text is one, as is a `whole`."""
     items = None if isinstance(value, whole) or is_text(value) else children(value)
     if items is None:
@@ -82,7 +91,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any, whole: type | tuple[(
     return rebuild(value, [map_leaves(function, item, whole) for item in items])
 
 
-def leaves(value: Any, whole: type | tuple[()] = ()) -> Iterator[Any]:
+def leaves(value: Any, whole: Kinds = ()) -> Iterator[Any]:
     """Each leaf of `value`, in order. Instances of `whole` count as leaves."""
     items = None if isinstance(value, whole) else children(value)
     if items is None:
@@ -154,4 +163,7 @@ def _unusual_to_tensor(array: Any) -> Any:
 
 def is_text(batch: Any) -> bool:
     """Whether `batch` is a batch of strings, and not a list of columns."""
-    return type(batch) is list and bool(batch) and isinstance(batch[0], str | bytes | None)
+    if type(batch) is not list or not batch:
+        return False
+    first = batch[0] if batch[0] is not None else next((x for x in batch if x is not None), "")
+    return isinstance(first, str | bytes)

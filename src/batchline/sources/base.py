@@ -2,10 +2,8 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections import UserList
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import IntEnum
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,9 +12,11 @@ from batchline.errors import warn
 from batchline.introspection import attributes_of, is_unpatched
 from batchline.kernels import Array, Gather, Indices, Store, checked_rows
 from batchline.order import Order
-from batchline.sources.splits import split_rows
-from batchline.structure import Padded, children, is_text, rebuild
-from batchline.tensors import is_tensor, loaded_torch
+from batchline.sources.arraylike import ArrayLike
+from batchline.sources.layout import Holds, Layout, Path, Taken
+from batchline.sources.rows import lazy_rows
+from batchline.sources.splits import fold_rows, split_rows
+from batchline.tensors import is_tensor
 
 
 class Work(IntEnum):
@@ -28,6 +28,15 @@ class Work(IntEnum):
     """Our own code: it releases the GIL, and takes its randomness from `batchline.seeding`."""
     USER = 2
     """Anything else."""
+
+
+class _Indices:
+    """Unlike a property, it gives way to a subclass that assigns `indices` of its own."""
+
+    def __get__(self, source: "Source | None", owner: type) -> Any:
+        if source is None:
+            return self
+        return np.arange(len(source)) if (rows := source._origin()) is None else rows.copy()
 
 
 class Source(ABC):
@@ -47,6 +56,9 @@ class Source(ABC):
         9
     """
 
+    indices = _Indices()
+    """Its rows' numbers in the source that `select`, `split`, `folds` or `filter` began with."""
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         for name in ("_work", "_gather"):  # a subclass may do anything, whatever its parent did
@@ -59,7 +71,9 @@ class Source(ABC):
 
     @abstractmethod
     def take(self, indices: Indices) -> Any:
-        """The batch of these rows: arrays, `Padded` or lists of strings, in dicts and tuples.
+        """The batch of these rows: arrays, `Padded` or lists, in dicts and tuples.
+
+        A list has one item for each row, of any kind.
 
         The loader passes a flat int64 array, and hands the result on as the caller's own: return
         fresh memory, not a view of the dataset.
@@ -68,6 +82,48 @@ class Source(ABC):
     def select(self, indices: Any) -> "Source":
         """A view of some rows, given by their numbers, a slice or a boolean mask."""
         return View(self, selected_rows(indices, len(self)))
+
+    def map(
+        self,
+        function: Callable[[Any], Any],
+        *,
+        rows: bool = False,
+        ragged: Mapping[Any, Any] | None = None,
+    ) -> "Source":
+        """A source whose batches are what `function` makes of this one's, each time they are read.
+
+        To compute them only once, `write` the result to a file.
+
+        Args:
+            function: Takes a batch as `take` gives it, and returns the whole new batch, with the
+                same rows in the same order. Its values become columns as in `Table`, except that
+                a list of sequences of numbers always batches as `Padded`.
+            rows: Call `function` with one unpadded row at a time. Lists and arrays of numbers that
+                it returns are padded, unless the source has a stacked column of that name.
+            ragged: By column, a dict of `Ragged`'s options, or False to stack it without padding.
+                By default a column is padded as the source's column of that name is.
+
+        Examples:
+            >>> from batchline import Table
+            >>> table = Table({"text": ["abc", "d"]})
+            >>> codes = table.map(lambda row: {"ids": list(row["text"].encode())}, rows=True)
+            >>> codes.take([0, 1])["ids"].values.tolist()
+            [[97, 98, 99], [100, 0, 0]]
+        """
+        from batchline.sources.computed import Mapped
+
+        return Mapped(self, function, rows, ragged)
+
+    def filter(self, predicate: Callable[[Any], Any], *, rows: bool = False) -> Any:
+        """A view of the rows that `predicate` accepts. Every row is read now, once.
+
+        Args:
+            predicate: Takes a batch, and returns a boolean for each of its rows.
+            rows: Call `predicate` with one unpadded row at a time.
+        """
+        from batchline.sources.computed import accepted
+
+        return self.select(accepted(self, predicate, rows))
 
     def split(
         self,
@@ -88,26 +144,50 @@ class Source(ABC):
             stratify: A label for each row, or a column's name. Each part gets its share of every
                 label.
             groups: A label for each row, or a column's name. A group's rows stay in one part, so
-                the sizes are approximate.
+                the sizes, and the shares of labels, are approximate.
             gap: Rows left out between consecutive parts. Needs `shuffle=False`.
         """
         stratify, groups = (self[by] if isinstance(by, str) else by for by in (stratify, groups))
         parts = split_rows(len(self), fractions, shuffle, seed, stratify, groups, gap)
-        if shuffle and groups is None and (overlap := self._overlap()):
-            warn(
-                "These windows overlap, so a shuffled split leaks the same steps into every part. "
-                f"Use split(shuffle=False, gap={overlap})."
-            )
+        if shuffle and groups is None:
+            _warn_of_overlap(self)
         return [self.select(rows) for rows in parts]
 
+    def folds(
+        self, k: int, *, seed: int = 0, stratify: Any = None, groups: Any = None
+    ) -> list[tuple[Any, Any]]:
+        """`k` pairs of views, (train, valid), for cross-validation. Each row is valid in one.
+
+        `seed`, `stratify` and `groups` are those of `split`.
+        """
+        stratify, groups = (self[by] if isinstance(by, str) else by for by in (stratify, groups))
+        fold_of = fold_rows(len(self), k, seed, stratify, groups)
+        if groups is None:
+            _warn_of_overlap(self)
+        return [(self.select(fold_of != fold), self.select(fold_of == fold)) for fold in range(k)]
+
     def __getitem__(self, index: Any) -> Any:
-        return _first_row(self.take(checked_rows([operator.index(index)], len(self))))
+        if type(index) is not int and (several := self._several(index)) is not None:
+            return several
+        return Taken(self, checked_rows([operator.index(index)], len(self))).rows()[0]
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
-        return (Rows if _takes_any_rows(loaded_torch()) else _ListedRows)(self, indices)
+        return lazy_rows(self, indices)
+
+    def _several(self, index: Any) -> Any:
+        """`self[index]`, if that is more than a row. Else None."""
+        return self.select(index) if is_mask(index) else None
+
+    def _layout(self, path: Path) -> Layout:
+        """What the list or the `Padded` at `path` in its batches is."""
+        return None
+
+    def _origin(self) -> Indices | None:
+        """`indices`, if it is a view."""
+        return None
 
     def _work(self) -> Work:
         return Work.USER
@@ -139,6 +219,14 @@ class Source(ABC):
             sequential: Whether rows come in their own order: no shuffle and no sampler.
             skipping: Whether `on_error="skip"`.
         """
+
+
+def _warn_of_overlap(source: Source) -> None:
+    if overlap := source._overlap():
+        warn(
+            "These windows overlap, so a shuffled split leaks the same steps into every part. "
+            f"Use split(shuffle=False, gap={overlap})."
+        )
 
 
 def gather_of(source: Source, tensors: bool) -> Gather | None:
@@ -173,70 +261,20 @@ def takes_batches(dataset: object) -> bool:
     return False
 
 
-class Rows(UserList[Any]):
-    """What a stock torch loader gets from a source: a list of rows that is read only if needed.
-
-    `batchline.torch.collate` takes the batch from the source in one call instead.
-    """
-
-    def __init__(self, source: Any, indices: Sequence[int] | None = None) -> None:
-        self.source, self.indices = source, indices
-        if indices is None:  # UserList makes its slices and copies this way
-            super().__init__(source)
-
-    def __getattr__(self, name: str) -> Any:
-        if name != "data":
-            raise AttributeError(name)
-        self.data = [self.source[index] for index in self.indices]  # type: ignore[union-attr]
-        return self.data
-
-    @property
-    def unread(self) -> bool:
-        return "data" not in vars(self)
-
-    def __copy__(self) -> Any:
-        return list(self)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Lets `torch.stack` and its kin, which want a real list, take these rows."""
-
-        def as_list(value: Any) -> Any:
-            return value.data if isinstance(value, Rows) else value
-
-        options = {name: as_list(value) for name, value in (kwargs or {}).items()}
-        return function(*map(as_list, args), **options)
+def batch_source(source: Source) -> Source:
+    """`source`, for something that will read it through `take` alone."""
+    if not takes_batches(source):
+        raise TypeError(f"{type(source).__name__} overrides __getitem__ but not take")
+    return source
 
 
-class _ListedRows(Rows, list[Any]):
-    """`Rows` for a torch that looks for `__torch_function__` only in the items of a real list."""
-
-    class _Item:
-        __torch_function__ = vars(Rows)["__torch_function__"]
-
-    def __init__(self, source: Any, indices: Sequence[int] | None = None) -> None:
-        super().__init__(source, indices)
-        list.extend(self, [self._Item()] * len(self if indices is None else indices))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self.data,)
-
-
-@cache
-def _takes_any_rows(torch: Any) -> bool:
-    try:
-        return torch is None or torch.stack(Rows([torch.empty(0, device="cpu")])) is not None
-    except TypeError:
-        return False
-
-
-class Column(Source):
-    """A source with one value a row, which also converts to an array or a list."""
+class Column(Source, ArrayLike):
+    """A source with one value a row, which acts as its NumPy array."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         batch = self.take(np.arange(len(self), dtype=np.int64))
         # NumPy's own string type would drop trailing NULs, and give each row the longest's size.
-        return np.asarray(batch, object if dtype is None and is_text(batch) else dtype)
+        return np.asarray(np.fromiter(batch, object) if isinstance(batch, list) else batch, dtype)
 
     def tolist(self) -> list[Any]:
         """Every row, as Python values."""
@@ -248,6 +286,14 @@ class Column(Source):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         return [self[index] for index in indices]
+
+    def _several(self, index: Any) -> Array | None:
+        if is_mask(index) or isinstance(index, slice | list | Column) or getattr(index, "ndim", 0):
+            return np.asarray(self.select(index))
+        return np.asarray(self)[index] if isinstance(index, tuple) else None
+
+    def _layout(self, path: Path) -> Layout:
+        return Holds.ROWS
 
 
 class View(Source):
@@ -266,6 +312,8 @@ class View(Source):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):  # a column, if the source has columns
             return self._source[index].select(self._rows)
+        if type(index) is not int and (several := self._several(index)) is not None:
+            return several
         return self._source[int(self._lookup([operator.index(index)])[0])]
 
     @property
@@ -278,6 +326,12 @@ class View(Source):
 
     def _gather(self, tensors: bool) -> Gather | None:
         return of_rows(gather_of(self._source, tensors), self._rows)
+
+    def _layout(self, path: Path) -> Layout:
+        return self._source._layout(path)
+
+    def _origin(self) -> Indices:
+        return self._rows if (rows := self._source._origin()) is None else rows[self._rows]
 
     def _overlap(self) -> int:
         return self._source._overlap()
@@ -317,14 +371,12 @@ def selected_rows(selection: Any, size: int) -> Indices:
     return np.flatnonzero(rows)
 
 
-def _first_row(batch: Any) -> Any:
-    if isinstance(batch, Padded):
-        return batch.values[0][batch.mask[0]]
-    items = children(batch)
-    if items is None or (type(batch) is list and len(batch) == 1 and not _is_batch(batch[0])):
-        return batch[0]
-    return rebuild(batch, [_first_row(item) for item in items])
-
-
-def _is_batch(value: Any) -> bool:
-    return getattr(value, "ndim", 0) > 0 or children(value) is not None
+def is_mask(index: Any) -> bool:
+    """Whether `index` is a boolean for each row. A single one is a comparison gone wrong."""
+    if isinstance(index, bool | np.bool_):
+        raise TypeError(f"rows are chosen by a mask with an entry for each, not by a single {index}")
+    if isinstance(index, list):
+        return bool(index) and isinstance(index[0], bool | np.bool_)
+    if isinstance(index, Column):
+        return len(index) > 0 and is_mask(index.take(np.zeros(1, np.int64)))
+    return getattr(index, "ndim", 0) > 0 and str(index.dtype).endswith(("bool", "boolean"))

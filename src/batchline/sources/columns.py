@@ -9,7 +9,7 @@ import numpy as np
 from batchline.sources.base import Column
 from batchline.sources.dense import dense_column
 from batchline.sources.exact import check_exact, exact_array
-from batchline.sources.strings import Strings
+from batchline.sources.strings import Pickled, Strings
 from batchline.tensors import are_tensors, is_tensor, loaded_torch
 
 
@@ -27,7 +27,23 @@ def column_of(data: Any) -> Column:
     kinds = set(map(type, items))
     if any(issubclass(kind, str | bytes | os.PathLike) for kind in kinds):
         return _packed_text(items, kinds)
-    return dense_column(_stacked(items))
+    return Pickled.from_list(items) if are_objects(items) else dense_column(_stacked(items))
+
+
+def are_objects(items: Sequence[Any]) -> bool:
+    """Whether these rows are made of something other than numbers, to judge by the first value."""
+    value = first_value(items)
+    if value is None:
+        return any(item is None or len(item) for item in items)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "OUST"
+    return not (isinstance(value, int | float | complex) or hasattr(value, "__array__"))
+
+
+def first_value(items: Sequence[Any]) -> Any:
+    """The first thing in `items`, at any depth, that is not a list, a tuple or None."""
+    values = (first_value(item) if isinstance(item, list | tuple) else item for item in items)
+    return next((value for value in values if value is not None), None)
 
 
 def _stacked(items: Sequence[Any]) -> Any:

@@ -1,10 +1,14 @@
 """Sources side by side, and some rows of one: what torch's dataset classes are made of."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from batchline.errors import annotate, name_samples
 from batchline.kernels import Gather, Indices, Store, lookup
+from batchline.seeding import row_contexts
 from batchline.sources.base import Source, Work, gather_of, grouped
+from batchline.sources.layout import Holds, Layout, Path
 from batchline.structure import is_text
 from batchline.tensors import is_tensor
 
@@ -41,6 +45,9 @@ class Stacked(Source):
     def _gather(self, tensors: bool) -> Gather | None:
         return grouped(self.columns, self.container, tensors)
 
+    def _layout(self, path: Path) -> Layout:
+        return self.columns[path[0]]._layout(path[1:]) if path else Holds.COLUMNS
+
     def _work(self) -> Work:
         return max(column._work() for column in self.columns.values())
 
@@ -71,3 +78,39 @@ class Picked(Source):
 
     def _work(self) -> Work:
         return self.source._work()
+
+    def _layout(self, path: Path) -> Layout:
+        return self.source._layout(path)
+
+
+class Sampled(Source):
+    """A dataset that is read one sample at a time, beside sources that are not."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
+        self._dataset, self._collate = dataset, collate
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def take(self, indices: Indices) -> Any:
+        rows = indices.tolist()
+        if read_all := getattr(self._dataset, "__getitems__", None):
+            return self._collate(list(read_all(rows)))
+        return self._collate(for_each_row(self._dataset.__getitem__, rows, rows))
+
+    def _layout(self, path: Path) -> Layout:
+        return Holds.COLUMNS
+
+
+def for_each_row(function: Callable[[Any], Any], items: list[Any], numbers: Any) -> list[Any]:
+    """`function` of each row's item, with that row's randomness. An error names its number."""
+    results = []
+    for item, number, context in zip(items, numbers, row_contexts(len(items)), strict=True):
+        with context:
+            context.seed_anew()
+            try:
+                results.append(function(item))
+            except Exception as error:
+                annotate(error, f"(in {name_samples([number])} of the source)")
+                raise
+    return results

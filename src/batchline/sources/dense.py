@@ -47,6 +47,8 @@ class Dense(Column):
         return self._finish(self._take(indices))
 
     def __getitem__(self, index: Any) -> Any:
+        if type(index) is not int and (several := self._several(index)) is not None:
+            return several
         buffer = self.buffer
         return buffer.finish(buffer.store.take([operator.index(index)]))[0]
 

@@ -1,24 +1,67 @@
-"""Sources end to end, for `ConcatDataset`."""
+"""Sources end to end, for `concat` and `ConcatDataset`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from batchline.kernels import Indices, checked_rows
-from batchline.seeding import row_contexts
-from batchline.sources.base import ColumnView, Source, View, Work
+from batchline.seeding import context_for, row_contexts
+from batchline.sources.base import Column, ColumnView, Source, View, Work, reads_like
 from batchline.sources.buffer import Buffer
 from batchline.sources.composed import Declined, Picked, Stacked
 from batchline.sources.dense import Dense
+from batchline.sources.layout import Layout, Path, Taken
+from batchline.sources.merging import merge
 from batchline.sources.ragged import Ragged
-from batchline.sources.table import Table
-from batchline.structure import Padded, children, is_text, rebuild
-from batchline.tensors import is_tensor, loaded_torch
+from batchline.sources.strings import Strings
+from batchline.sources.table import Table, as_column
+from batchline.structure import rebuild
 
 
-def join(parts: Sequence[Source]) -> Source:
+def concat(sources: Iterable[Any]) -> Any:
+    """The rows of `sources`, one after another. Nothing is copied. Tables give a `Table`.
+
+    The sources must agree in their columns, and in each column's dtype, shape and padding.
+
+    Examples:
+        >>> concat([Table({"word": ["a", "b"]}), Table({"word": ["c"]})])["word"].tolist()
+        ['a', 'b', 'c']
+    """
+    if isinstance(sources, Source | dict):
+        raise TypeError("concat takes a list of sources, as in concat([first, second])")
+    parts = [as_column(source) for source in sources]
+    if not parts:
+        raise ValueError("concat needs at least one source")
+    parts = [part for part in parts if len(part)] or parts[:1]  # no rows, so any dtype
+    copied = [Taken(part, np.zeros(1, np.int64)) for part in parts if _is_cheap(part)]
+    if copied:  # fail now, and not in the first batch that draws on two
+        merge(copied, np.arange(len(copied)))
+    if all(isinstance(part, Table) and reads_like(part, Table) for part in parts):
+        return _joined_tables(parts)  # type: ignore[arg-type]
+    whole = join(parts)
+    return whole if whole._origin() is None else Merged([whole])
+
+
+def _is_cheap(part: Source) -> bool:
+    return len(part) > 0 and part._work() is Work.GATHER and part._blocks() is None
+
+
+def _joined_tables(tables: Sequence[Table]) -> Table:
+    first = tables[0]
+    for number, table in enumerate(tables):
+        if set(table.column_names) != set(first.column_names):
+            raise TypeError(
+                f"the sources differ: table {number} has the columns {table.column_names}, but the "
+                f"first has {first.column_names}. Make them alike with drop and with_columns."
+            )
+    columns = {name: join([t._column(name) for t in tables]) for name in first.column_names}
+    return Table(columns if first._form is None else rebuild(first._form, [*columns.values()]))
+
+
+def join(parts: Sequence[Source], singly: bool = False) -> Source:
     """The rows of `parts`, in turn. Where they are alike, a column still takes one gather."""
     if len(parts) == 1:
         return parts[0]
@@ -26,9 +69,10 @@ def join(parts: Sequence[Source]) -> Source:
         bases, selections = zip(*map(_without_views, parts), strict=True)
     except (IndexError, TypeError) as error:
         raise Declined(f"a Subset's indices are not all row numbers: {error}") from None
-    whole = _fused(bases)
+    whole = _fused(bases, singly)
     if whole is None:
-        return Merged(parts)
+        are_columns = all(isinstance(part, Column) for part in parts)
+        return (MergedColumn if are_columns else Merged)(parts, singly)
     if all(rows is None for rows in selections):
         return whole
     sizes = [_stored_size(base) for base in bases]
@@ -36,7 +80,7 @@ def join(parts: Sequence[Source]) -> Source:
         start + (np.arange(size, dtype=np.int64) if rows is None else rows)
         for start, size, rows in zip(accumulate([0, *sizes[:-1]]), sizes, selections, strict=True)
     ]
-    return View(whole, np.concatenate(rows))
+    return whole.select(np.concatenate(rows))
 
 
 def _without_views(source: Any) -> tuple[Any, Indices | None]:
@@ -58,13 +102,16 @@ def _stored_size(base: Any) -> int:
     return len(base._sequences if type(base) is Ragged else base)
 
 
-def _fused(bases: Sequence[Any]) -> Source | None:
+def _fused(bases: Sequence[Any], singly: bool) -> Source | None:
     """One source over the stored rows of all `bases`, if they are of one kind."""
     first = bases[0]
     if any(_kind(base) != _kind(first) for base in bases):
         return None
     if type(first) is Dense:
         return Dense(_chained([base.buffer for base in bases]))
+    if type(first) is Strings and all(base.present is None for base in bases):
+        offsets = [offsets for base in bases for offsets in base.offsets]
+        return Strings(_chained([base.text for base in bases]), offsets, first.binary)
     if type(first) is Ragged:
         whole = Ragged._from_chunks(
             _chained([base._values for base in bases]),
@@ -73,10 +120,10 @@ def _fused(bases: Sequence[Any]) -> Source | None:
         whole._fill, whole._limit, whole._left = first._fill, first._limit, first._left
         return whole
     if type(first) is Table:
-        columns = {name: join([base._columns[name] for base in bases]) for name in first._columns}
+        columns = {name: join([b._columns[name] for b in bases], singly) for name in first._columns}
         return Table(columns if first._form is None else rebuild(first._form, [*columns.values()]))
     if type(first) is Stacked and all(len(set(map(len, b.columns.values()))) == 1 for b in bases):
-        columns = {name: join([base.columns[name] for base in bases]) for name in first.columns}
+        columns = {name: join([b.columns[name] for b in bases], singly) for name in first.columns}
         return Stacked(columns, first.container)
     return None
 
@@ -84,9 +131,11 @@ def _fused(bases: Sequence[Any]) -> Source | None:
 def _kind(source: Any) -> tuple[Any, ...]:
     """Equal for sources that can be fused."""
     if type(source) is Dense:
-        return Dense, _layout(source.buffer)
+        return Dense, _storage(source.buffer)
+    if type(source) is Strings:
+        return Strings, source.binary
     if type(source) is Ragged:
-        return Ragged, _layout(source._values), source._fill, source._limit, source._left
+        return Ragged, _storage(source._values), source._fill, source._limit, source._left
     if type(source) is Table:
         return Table, type(source._form), set(source._columns)
     if type(source) is Stacked:
@@ -94,7 +143,7 @@ def _kind(source: Any) -> tuple[Any, ...]:
     return ()
 
 
-def _layout(buffer: Buffer) -> tuple[Any, ...]:
+def _storage(buffer: Buffer) -> tuple[Any, ...]:
     return buffer.chunks[0].dtype, buffer.dtype, buffer.tensor_dtype, buffer.row_shape
 
 
@@ -104,10 +153,14 @@ def _chained(buffers: list[Buffer]) -> Buffer:
 
 
 class Merged(Source):
-    """Unlike sources end to end: each gives its own rows, and the pieces are put in order."""
+    """Unlike sources end to end: each gives its own rows, and the pieces are put in order.
 
-    def __init__(self, parts: Sequence[Source]) -> None:
-        self._parts = parts
+    With `singly`, parts that may draw random numbers are asked for one row at a time, in the
+    batch's order, as torch would ask them.
+    """
+
+    def __init__(self, parts: Sequence[Source], singly: bool = False) -> None:
+        self._parts, self._singly = parts, singly
         self._starts = np.cumsum([0, *map(len, parts)], dtype=np.int64)
 
     def __len__(self) -> int:
@@ -115,45 +168,50 @@ class Merged(Source):
 
     def take(self, indices: Indices) -> Any:
         rows = checked_rows(indices, len(self))
+        if not len(rows):
+            return self._parts[0].take(rows)
         owners = np.searchsorted(self._starts, rows, side="right") - 1
         rows = rows - self._starts[owners]
-        if self._work() is not Work.GATHER:  # each row's randomness is keyed by its own position
-            return self._take_singly(owners, rows)
-        pieces = [self._parts[part].take(rows[owners == part]) for part in np.unique(owners)]
-        return _merge(pieces, np.argsort(np.argsort(owners, kind="stable")))
-
-    def _take_singly(self, owners: Indices, rows: Indices) -> Any:
+        contexts = None if self._work() is Work.GATHER else row_contexts(len(rows))
+        singly = contexts is not None and self._singly
+        keys = np.arange(len(rows)) if singly else owners
+        order = np.argsort(keys, kind="stable")
         pieces = []
-        for number, context in enumerate(row_contexts(len(rows))):
-            with context:
-                pieces.append(self._parts[owners[number]].take(rows[number : number + 1]))
-        return _merge(pieces, np.arange(len(rows)))
+        for places in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
+            own = [contexts[place] for place in places] if contexts else []
+            with nullcontext() if not own else own[0] if singly else context_for(own):
+                pieces.append(Taken(self._parts[owners[places[0]]], rows[places]))
+        return merge(pieces, np.argsort(order))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str):  # a column, if the parts have columns
+            return join([part[index] for part in self._parts])
+        return super().__getitem__(index)
+
+    @property
+    def lengths(self) -> Indices:
+        """The length of each row, if the parts have `lengths`."""
+        return np.concatenate([part.lengths for part in self._parts])  # type: ignore[attr-defined]
 
     def _work(self) -> Work:
         return max(part._work() for part in self._parts)
 
+    def _layout(self, path: Path) -> Layout:
+        first, *rest = (part._layout(path) for part in self._parts)
+        return first if all(repr(layout) == repr(first) for layout in rest) else None
 
-def _merge(pieces: list[Any], order: Indices) -> Any:
-    first = pieces[0]
-    if len(pieces) == 1:
-        return first
-    if isinstance(first, Padded) or any(_form(piece) != _form(first) for piece in pieces):
-        raise TypeError(
-            "the parts of this ConcatDataset differ in their fields, dtypes, shapes or padding. "
-            "Make them alike, or pass a collate_fn."
-        )
-    if is_tensor(first):
-        return loaded_torch().cat(pieces)[order]
-    if isinstance(first, np.ndarray):
-        return np.concatenate(pieces)[order]
-    if is_text(list(first) if type(first) is tuple else first):
-        texts = [text for piece in pieces for text in piece]
-        return type(first)(texts[row] for row in order)
-    fields = zip(*(children(piece) or () for piece in pieces), strict=True)
-    return rebuild(first, [_merge(list(field), order) for field in fields])
+    def _overlap(self) -> int:
+        return max(part._overlap() for part in self._parts)
+
+    def _row_settings(self) -> list[str]:
+        return [text for part in self._parts for text in part._row_settings()]
+
+    def _check_loader(self, **settings: Any) -> None:
+        for part in self._parts:
+            part._check_loader(**settings)
 
 
-def _form(piece: Any) -> tuple[Any, ...]:
-    if hasattr(piece, "dtype"):
-        return piece.dtype, piece.shape[1:], piece.device
-    return type(piece), list(piece) if hasattr(piece, "keys") else None
+class MergedColumn(Merged, Column):
+    """Unlike columns end to end."""
+
+    _work = Merged._work

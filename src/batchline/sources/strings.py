@@ -1,5 +1,6 @@
-"""Columns of text or bytes."""
+"""Columns of text or bytes, and of Python values that are stored as bytes."""
 
+import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,3 +53,28 @@ class Strings(Column):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Strings, (self.text, by_reference(self.offsets), self.binary, self.present)
+
+
+class Pickled(Column):
+    """Python values, such as lists of words. Each batch is a list of fresh copies."""
+
+    def __init__(self, stored: Strings) -> None:
+        self._stored = stored
+
+    @classmethod
+    def from_list(cls, items: Sequence[Any]) -> "Pickled":
+        return cls(Strings.from_list([pickle.dumps(_plain(item)) for item in items]))
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def take(self, indices: Indices) -> list[Any]:
+        return list(map(pickle.loads, self._stored.take(indices)))
+
+    def _work(self) -> Work:
+        return Work.GATHER
+
+
+def _plain(item: Any) -> Any:
+    """pandas and pyarrow hand over a row's words as an array."""
+    return item.tolist() if isinstance(item, np.ndarray) and item.dtype.kind in "OUST" else item

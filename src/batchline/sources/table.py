@@ -14,13 +14,14 @@ from batchline.kernels import Gather, Indices, Store
 from batchline.sources.base import (
     Source,
     Work,
+    batch_source,
     grouped,
     of_rows,
     reads_like,
     selected_rows,
-    takes_batches,
 )
 from batchline.sources.columns import column_of
+from batchline.sources.layout import Layout, Path
 from batchline.structure import rebuild
 
 
@@ -30,7 +31,8 @@ class Table(Source):
     Args:
         columns: A dict or a tuple of columns, or a nesting of them. A column is an array or a
             tensor (never copied), anything that NumPy can read (a pandas Series, a JAX or Paddle
-            array), a list of numbers or strings, or any `Source`.
+            array), a list of numbers or strings, or any `Source`. A list of anything else, such as
+            lists of words or of dicts, batches as a list of copies.
 
     Examples:
         >>> table = Table({"x": [0.5, 1.5, 2.5], "name": ["a", "b", "c"]})
@@ -39,6 +41,8 @@ class Table(Source):
         >>> table.select([1, 2])["name"].tolist()
         ['b', 'c']
     """
+
+    _indices: Indices | None = None  # as `_rows`, but they outlast a change of columns
 
     def __init__(self, columns: Mapping[Any, Any] | tuple[Any, ...]) -> None:
         if not isinstance(columns, Mapping | tuple):
@@ -67,7 +71,9 @@ class Table(Source):
         from batchline.sources.arrow import columns_of
 
         columns, rows = columns_of(data)
-        return cls(columns) if rows is None else cls(columns).select(rows)
+        table = cls(columns) if rows is None else cls(columns).select(rows)
+        table._indices = None
+        return table
 
     def __len__(self) -> int:
         return self._size
@@ -92,12 +98,14 @@ class Table(Source):
         return batch if self._form is None else rebuild(self._form, [*batch.values()])
 
     def __getitem__(self, key: Any) -> Any:
-        """A column by its name, or a row by its number."""
+        """A column by its name, a row by its number, or a view by a boolean mask."""
         if isinstance(key, str):
             return self._column(key)
+        if type(key) is not int and (several := self._several(key)) is not None:
+            return several
         if not hasattr(key, "__index__") or getattr(key, "ndim", 0) > 0:
             raise TypeError(
-                f"a Table is indexed by a column's name or a row's number, not by "
+                f"a Table is indexed by a column's name, a row's number or a mask, not by "
                 f"{type(key).__name__}. For several rows, use select() or take()."
             )
         index = int(self._stored_rows([operator.index(key)])[0])
@@ -115,21 +123,24 @@ class Table(Source):
 
     def with_columns(self, columns: Mapping[Any, Any]) -> "Table":
         """A table with these columns added, or replaced where the name is taken."""
-        return Table({**dict(self._named_columns()), **columns})
+        return self._of_columns({**dict(self._named_columns()), **columns})
 
     def drop(self, *names: Any) -> "Table":
         """A table without these columns."""
         for name in names:
             self._column(name)
-        return Table({name: data for name, data in self._named_columns() if name not in names})
+        return self._of_columns({n: data for n, data in self._named_columns() if n not in names})
 
     def select(self, indices: Any) -> Self:
         if not reads_like(self, Table):
             # The override may keep data of its own, so it must go on seeing its own row numbers.
             return super().select(indices)  # type: ignore[return-value]
-        view = copy.copy(self)
-        view._rows = self._stored_rows(selected_rows(indices, len(self)))
-        view._size = len(view._rows)
+        view, rows = copy.copy(self), selected_rows(indices, len(self))
+        view._rows, view._size = self._stored_rows(rows), len(rows)
+        if self._indices is self._rows:
+            view._indices = view._rows
+        else:
+            view._indices = rows if self._indices is None else self._indices[rows]
         return view
 
     def __repr__(self) -> str:
@@ -140,6 +151,11 @@ class Table(Source):
             raise KeyError(f"there is no column {name!r}; the columns are {self.column_names}")
         column = self._columns[name]
         return column if self._rows is None else column.select(self._rows)
+
+    def _of_columns(self, columns: Mapping[Any, Any]) -> "Table":
+        table = Table(columns)
+        table._indices = self._indices if len(table) == len(self) else None
+        return table
 
     def _named_columns(self) -> Iterator[tuple[Any, Source]]:
         if self._form is not None:
@@ -156,6 +172,14 @@ class Table(Source):
         kind = dict if self._form is None else type(self._form)
         gather = grouped(self._columns, kind, tensors) if kind in (dict, tuple) else None
         return of_rows(gather, self._rows)
+
+    def _layout(self, path: Path) -> Layout:
+        if not (path and path[0] in self._columns and reads_like(self, Table)):
+            return None
+        return self._columns[path[0]]._layout(path[1:])
+
+    def _origin(self) -> Indices | None:
+        return self._indices
 
     def _overlap(self) -> int:
         return max(column._overlap() for column in self._columns.values())
@@ -180,14 +204,12 @@ def _named_column(name: Any, data: Any) -> Source:
 def as_column(data: Any) -> Source:
     """`data` as a source. Arrays and tensors are used in place; lists are packed once."""
     if isinstance(data, Source):
-        if not takes_batches(data):
-            raise TypeError(f"{type(data).__name__} overrides __getitem__ but not take")
-        return data
-    if isinstance(data, Mapping) or (isinstance(data, tuple) and not _starts_with_value(data)):
-        return Table(data)
-    return column_of(data)
+        return batch_source(data)
+    return Table(data) if holds_columns(data) else column_of(data)
 
 
-def _starts_with_value(items: tuple[Any, ...]) -> bool:
-    """Whether a tuple is one column of values, and not several columns."""
-    return not items or isinstance(items[0], Number | np.generic | str | bytes | os.PathLike | None)
+def holds_columns(data: Any) -> bool:
+    """Whether `data` is several columns. A tuple may also be one, of values."""
+    if not (isinstance(data, tuple) and data):
+        return isinstance(data, Mapping)
+    return not isinstance(data[0], Number | np.generic | str | bytes | os.PathLike | None)

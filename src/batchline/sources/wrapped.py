@@ -13,12 +13,14 @@ import numpy as np
 from batchline.errors import warn
 from batchline.introspection import is_unpatched
 from batchline.kernels import Gather, Indices
-from batchline.sources.base import Source, gather_of, takes_batches
+from batchline.sources.base import Source, View, gather_of, takes_batches
 from batchline.sources.buffer import Buffer
+from batchline.sources.collate import collate_arrays
 from batchline.sources.composed import Declined as Declined
-from batchline.sources.composed import Picked, Stacked
+from batchline.sources.composed import Picked, Sampled, Stacked
+from batchline.sources.computed import Mapped
 from batchline.sources.dense import Dense, dense_column
-from batchline.sources.joined import join
+from batchline.sources.joined import Merged, join
 from batchline.structure import children, tensor_converter
 from batchline.tensors import is_plain_tensor, is_tensor, loaded_torch
 
@@ -97,7 +99,7 @@ class Wrapped:
                 parts = [self._wrap(part) for part in self._read(dataset, "datasets")]
                 if np.cumsum([*map(len, parts)]).tolist() != dataset.cumulative_sizes:
                     raise Declined("a part of the ConcatDataset has changed its length")
-                return join(parts)
+                return join(parts, singly=True)
         self._others.append(self._other(dataset))
         return self._others[-1]
 
@@ -106,9 +108,21 @@ class Wrapped:
         return getattr(owner, name)
 
     def _stacked(self, parts: Any) -> Source:
-        if isinstance(parts, dict):
-            return Stacked({name: self._wrap(part) for name, part in parts.items()}, dict)
-        return Stacked(dict(enumerate(map(self._wrap, parts))), list if self._tensors else tuple)
+        named = parts if isinstance(parts, dict) else dict(enumerate(parts))
+        has_sources = any(takes_batches(x) for part in named.values() for x in parts_of(part))
+        wrap = self._wrap_or_sample if has_sources else self._wrap
+        container = dict if named is parts else list if self._tensors else tuple
+        return Stacked({name: wrap(part) for name, part in named.items()}, container)
+
+    def _wrap_or_sample(self, dataset: Any) -> Source:
+        """A source keeps its padding and its lists, whatever dataset stands beside it."""
+        try:
+            return self._wrap(dataset)
+        except Declined:
+            if any(map(takes_batches, parts_of(dataset))):
+                raise
+        collate = loaded_torch().utils.data.default_collate if self._tensors else collate_arrays
+        return Sampled(dataset, collate)
 
     def _array(self, data: Any) -> Source:
         if is_tensor(data):
@@ -167,8 +181,12 @@ def _unpatched_class(dataset: object) -> str | None:
 
 
 def parts_of(dataset: Any) -> Iterator[Any]:
-    """`dataset`, and all that lies under it through torch's dataset classes."""
+    """`dataset`, and all that lies under it through torch's dataset classes and our wrappers."""
     yield dataset
+    if isinstance(dataset, Mapped | View | Merged):
+        for part in dataset._parts if isinstance(dataset, Merged) else [dataset._source]:
+            yield from parts_of(part)
+        return
     match torch_class(dataset):
         case "Subset":
             yield from parts_of(dataset.dataset)

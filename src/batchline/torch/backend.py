@@ -14,8 +14,9 @@ from torch.utils.data._utils import worker as stock_worker
 from batchline.engine.spec import Backend, BatchProgram, same
 from batchline.executors.base import Allocate
 from batchline.kernels import Indices, checked_rows
-from batchline.sources.base import Rows, Source, takes_batches
+from batchline.sources.base import Source, takes_batches
 from batchline.sources.pad_collate import PadCollate
+from batchline.sources.rows import Rows
 from batchline.sources.wrapped import Declined, Wrapped, parts_of
 from batchline.structure import to_tensors
 from batchline.tensors import is_plain_tensor

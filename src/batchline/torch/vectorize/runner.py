@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 from batchline.engine.spec import FEW_SAMPLES
 from batchline.kernels import Indices
 from batchline.sources.base import Source, Work
+from batchline.sources.layout import Holds, Path
 from batchline.torch.vectorize import outside
 from batchline.torch.vectorize.analysis import Analysis, explained
 from batchline.torch.vectorize.checks import MAX_ANALYSES, Backoff, Checks, identical, is_too_often
@@ -85,6 +86,9 @@ class Vectorized(Source):
 
     def _work(self) -> Work:
         return Work.USER if self.summaries else Work.GATHER
+
+    def _layout(self, path: Path) -> Holds:
+        return Holds.COLUMNS
 
     def _freeze(self) -> None:
         self._frozen = True

@@ -1,0 +1,156 @@
+"""Running the user's functions over a source: `map` and `filter`."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from batchline.blocks import Blocks
+from batchline.errors import annotate
+from batchline.kernels import Array, Indices, checked_rows
+from batchline.order import Order
+from batchline.seeding import aside
+from batchline.sources.base import Source, batch_source
+from batchline.sources.composed import for_each_row
+from batchline.sources.joined import join
+from batchline.sources.layout import Holds, Layout, Path, Taken
+from batchline.sources.results import Results, checked_ragged, size_of, stored, taken
+from batchline.structure import leaves
+
+_PIECE_BYTES, _PIECE_ROWS = 16 << 20, 1024
+_LOOKED_AT = 256  # rows, for one that shows what a column of empty lists is made of
+
+Piece = TypeVar("Piece")
+
+
+class Mapped(Source):
+    """What a function makes of another source, row for row."""
+
+    def __init__(self, source: Source, function: Any, rows: bool, ragged: Any) -> None:
+        self._source, self._function, self._by_row = batch_source(source), function, rows
+        self._ragged = checked_ragged(ragged)
+        self._layouts: dict[Path, Layout] = {}  # of the latest batch
+        self._examples: dict[Path, Any] = {}
+        _check_callable("map", function)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def take(self, indices: Indices) -> Any:
+        rows = checked_rows(indices, len(self))
+        if len(rows):
+            return taken(self.columns(rows), np.arange(len(rows)))
+        return taken(self.columns(np.zeros(1, np.int64)), rows)  # only a row shows the structure
+
+    def columns(self, rows: Indices, looks_around: bool = True) -> Any:
+        """The batch's structure, with a source or a `Padded` in place of each column."""
+        given = Taken(self._source, rows)
+        example = self._example if looks_around else self._examples.get
+        results = Results(len(rows), self._ragged, given, example)
+        if self._by_row:
+            columns = results.of_rows(for_each_row(self._function, given.rows(), rows))
+        else:
+            columns = results.of_batch(self._function(given.batch))
+        self._layouts.update(results.layouts)
+        self._examples.update(results.examples)
+        return columns
+
+    def __getitem__(self, index: Any) -> Any:
+        """A row by its number, or a column by its name, which is computed now and kept."""
+        if not isinstance(index, str):
+            return super().__getitem__(index)
+
+        def piece(rows: Indices) -> tuple[Source, int]:
+            columns = self.columns(rows)
+            if not (isinstance(columns, dict) and index in columns):
+                names = list(columns) if isinstance(columns, dict) else "unnamed"
+                raise KeyError(f"there is no column {index!r}; the columns are {names}")
+            return stored(columns[index], self._layout, (index,)), size_of(columns)
+
+        if not len(self):
+            raise ValueError("a map of no rows has no columns")
+        return join(list(in_pieces(len(self), piece)))
+
+    def __repr__(self) -> str:
+        name = getattr(self._function, "__name__", type(self._function).__name__)
+        return f"<map of {name} over {self._source!r}>"
+
+    def _example(self, path: Path) -> Any:
+        if path not in self._examples:
+            for row in np.linspace(0, len(self) - 1, min(len(self), _LOOKED_AT), dtype=np.int64):
+                with aside(), suppress(Exception):  # a bad row raises in its own batch
+                    self.columns(row[None], looks_around=False)
+                if path in self._examples:
+                    break
+        return self._examples.setdefault(path, None)
+
+    def _layout(self, path: Path) -> Layout:
+        return self._layouts.get(path, Holds.ROWS)
+
+    def _origin(self) -> Indices | None:
+        return self._source._origin()
+
+    def _overlap(self) -> int:
+        return self._source._overlap()
+
+    def _row_settings(self) -> list[str]:
+        return self._source._row_settings()
+
+    def _own_order(self, shuffle: bool) -> Order | None:
+        return self._source._own_order(shuffle)
+
+    def _blocks(self) -> Blocks | None:
+        return self._source._blocks()
+
+    def _check_loader(self, **settings: Any) -> None:
+        self._source._check_loader(**settings)
+
+
+def accepted(source: Source, predicate: Callable[[Any], Any], by_row: bool) -> Array:
+    """For each row, whether `predicate` accepts it."""
+    _check_callable("filter", predicate)
+    batch_source(source)
+
+    def truth(row: Any) -> bool:
+        return operator.truth(predicate(row))
+
+    def piece(rows: Indices) -> tuple[Array, int]:
+        given = Taken(source, rows)
+        size = size_of(given.batch)
+        if by_row:
+            return np.array(for_each_row(truth, given.rows(), rows)), size
+        mask = np.array(answer := predicate(given.batch))
+        if mask.dtype != bool or mask.shape != rows.shape:
+            raise TypeError(
+                f"the predicate must return a boolean for each of a batch's {len(rows)} rows, not "
+                f"{answer!r:.60}. To judge one row at a time, pass rows=True."
+            )
+        return mask, size
+
+    return np.concatenate([np.zeros(0, bool), *in_pieces(len(source), piece)])
+
+
+def in_pieces(
+    size: int, make: Callable[[Indices], tuple[Piece, int]], most: int = _PIECE_ROWS
+) -> Iterator[Piece]:
+    """What `make` gives for each run of rows. It also tells their bytes, which size the next."""
+    start, count = 0, 16
+    while start < size:
+        end = min(start + count, size)
+        try:
+            piece, used = make(np.arange(start, end))
+        except Exception as error:
+            annotate(error, f"(while reading rows {start:,} to {end - 1:,})")
+            raise
+        yield piece
+        start, count = end, min(count * _PIECE_BYTES // (used + 1) + 1, 4 * count, most)
+
+
+def _check_callable(method: str, function: Any) -> None:
+    if not callable(function):
+        raise TypeError(
+            f"{method} takes a function, not {type(function).__name__}. To choose rows by a mask, "
+            "use select(mask)."
+        )

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from batchline.blocks import Blocks
 from batchline.errors import warn
 from batchline.introspection import attributes_of, is_unpatched
 from batchline.kernels import Array, Gather, Indices, Store, checked_rows
@@ -126,6 +127,10 @@ class Source(ABC):
 
     def _own_order(self, shuffle: bool) -> Order | None:
         """The order for a seeded loader that has no sampler, if not the usual one."""
+        return None
+
+    def _blocks(self) -> Blocks | None:
+        """How its rows lie in blocks, if they are fetched a block at a time."""
         return None
 
     def _freeze(self) -> None:  # noqa: B027

@@ -100,7 +100,7 @@ def test_labels_by_column_name_follow_a_view():
         ([2, 2], {"gap": 2, "shuffle": False}, "part 1 .* gap=2"),
         ([2, 2], {"gap": 1}, "shuffle=False"),
         ([2, 2], {"seed": -1}, "seed"),
-        ([2, 2], {"groups": [0] * 4, "stratify": [0] * 4}, "not both"),
+        ([2, 2], {"groups": [0] * 4, "stratify": [0] * 4, "shuffle": False}, "in their order"),
         ([2, 2], {"stratify": [0, 1]}, "stratify has 2 entries, but there are 4"),
         ([2, 2], {"stratify": np.eye(4)}, "one label for each row"),
         ([2, 2], {"groups": [0.0, 1.0, np.nan, 1.0]}, "NaN at row 2"),

@@ -379,7 +379,9 @@ def selected_rows(selection: Any, size: int) -> Indices:
 def is_mask(index: Any) -> bool:
     """Whether `index` is a boolean for each row. A single one is a comparison gone wrong."""
     if isinstance(index, bool | np.bool_):
-        raise TypeError(f"rows are chosen by a mask with an entry for each, not by a single {index}")
+        raise TypeError(
+            f"rows are chosen by a mask with an entry for each, not by a single {index}"
+        )
     if isinstance(index, list):
         return bool(index) and isinstance(index[0], bool | np.bool_)
     if isinstance(index, Column):

@@ -46,7 +46,9 @@ class Stacked(Source):
         return grouped(self.columns, self.container, tensors)
 
     def _layout(self, path: Path) -> Layout:
-        return self.columns[path[0]]._layout(path[1:]) if path else Holds.COLUMNS
+        if not path:
+            return Holds.COLUMNS
+        return self.columns[path[0]]._layout(path[1:]) if path[0] in self.columns else None
 
     def _work(self) -> Work:
         return max(column._work() for column in self.columns.values())

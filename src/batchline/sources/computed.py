@@ -1,7 +1,7 @@
 """Running the user's functions over a source: `map` and `filter`."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from batchline.sources.composed import for_each_row
 from batchline.sources.joined import join
 from batchline.sources.layout import Holds, Layout, Path, Taken
 from batchline.sources.results import Results, checked_ragged, size_of, stored, taken
-from batchline.structure import leaves
+from batchline.sources.table import Table
 
 _PIECE_BYTES, _PIECE_ROWS = 16 << 20, 1024
 _LOOKED_AT = 256  # rows, for one that shows what a column of empty lists is made of
@@ -41,12 +41,20 @@ class Mapped(Source):
     def take(self, indices: Indices) -> Any:
         rows = checked_rows(indices, len(self))
         if len(rows):
-            return taken(self.columns(rows), np.arange(len(rows)))
-        return taken(self.columns(np.zeros(1, np.int64)), rows)  # only a row shows the structure
+            return taken(self._columns(Taken(self._source, rows)), np.arange(len(rows)))
+        first = checked_rows([0], len(self))  # only a row shows the structure
+        return taken(self._columns(Taken(self._source, first)), rows)
 
-    def columns(self, rows: Indices, looks_around: bool = True) -> Any:
-        """The batch's structure, with a source or a `Padded` in place of each column."""
+    def computed(self, rows: Indices) -> tuple[Source, int]:
+        """These rows as a source in memory, without padding. And about how many bytes that took."""
         given = Taken(self._source, rows)
+        size, columns = size_of(given.batch), self._columns(given)
+        size += len(rows) * size_of(taken(columns, np.zeros(1, np.int64)))
+        return stored(columns, self._layout), size
+
+    def _columns(self, given: Taken, looks_around: bool = True) -> Any:
+        """The batch's structure, with a source or a `Padded` in place of each column."""
+        rows = given.indices
         example = self._example if looks_around else self._examples.get
         results = Results(len(rows), self._ragged, given, example)
         if self._by_row:
@@ -63,11 +71,10 @@ class Mapped(Source):
             return super().__getitem__(index)
 
         def piece(rows: Indices) -> tuple[Source, int]:
-            columns = self.columns(rows)
-            if not (isinstance(columns, dict) and index in columns):
-                names = list(columns) if isinstance(columns, dict) else "unnamed"
-                raise KeyError(f"there is no column {index!r}; the columns are {names}")
-            return stored(columns[index], self._layout, (index,)), size_of(columns)
+            table, size = self.computed(rows)
+            if not isinstance(table, Table):
+                raise KeyError(f"there is no column {index!r}: the function returns no dict")
+            return table[index], size
 
         if not len(self):
             raise ValueError("a map of no rows has no columns")
@@ -81,13 +88,17 @@ class Mapped(Source):
         if path not in self._examples:
             for row in np.linspace(0, len(self) - 1, min(len(self), _LOOKED_AT), dtype=np.int64):
                 with aside(), suppress(Exception):  # a bad row raises in its own batch
-                    self.columns(row[None], looks_around=False)
+                    self._columns(Taken(self._source, row[None]), looks_around=False)
                 if path in self._examples:
                     break
         return self._examples.setdefault(path, None)
 
     def _layout(self, path: Path) -> Layout:
-        return self._layouts.get(path, Holds.ROWS)
+        if path in self._layouts:
+            return self._layouts[path]
+        given = self._source._layout(path)  # all its batches may have been made by workers
+        options = self._ragged.get(path[-1] if path else None) or {}
+        return (given if isinstance(given, dict) else {}) | options or Holds.ROWS
 
     def _origin(self) -> Indices | None:
         return self._source._origin()

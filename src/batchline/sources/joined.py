@@ -41,8 +41,7 @@ def concat(sources: Iterable[Any]) -> Any:
         merge(copied, np.arange(len(copied)))
     if all(isinstance(part, Table) and reads_like(part, Table) for part in parts):
         return _joined_tables(parts)  # type: ignore[arg-type]
-    whole = join(parts)
-    return whole if whole._origin() is None else Merged([whole])
+    return join(parts)
 
 
 def _is_cheap(part: Source) -> bool:

@@ -2,7 +2,7 @@
 
 A list is a column, with one item for each row. Dicts, tuples and dataclasses hold columns. Torch's
 collation, and sources written in its manner, also hold columns in lists, so a source is asked which
-it means. If it does not say, the list that is as long as the batch, whatever the batch, is a column.
+it means. If it does not say, a list is a column when its length follows the batch's size.
 """
 
 from collections.abc import Iterator

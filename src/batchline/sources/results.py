@@ -93,7 +93,7 @@ class Results:
         except (TypeError, ValueError) as error:
             annotate(error, f"(in {f'column {name!r} of ' if path else ''}the function's result)")
             raise
-        if isinstance(column, Ragged):
+        if isinstance(column, Source):
             self.layouts[path] = column._layout(())
         return column
 
@@ -205,7 +205,10 @@ def stored(columns: Any, layout: Callable[[Path], Layout], path: Path = ()) -> S
 
 def size_of(batch: Any) -> int:
     """About how many bytes a batch holds."""
-    return sum(
-        len(leaf) if isinstance(leaf, str | bytes) else getattr(leaf, "nbytes", 8)
-        for leaf in leaves(batch, list)
-    )
+    size = 0
+    for leaf in leaves(batch, list):
+        if isinstance(leaf, list):  # judged by its first row, which is quick
+            size += len(leaf) * size_of(tuple(leaf[:1]))
+        else:
+            size += len(leaf) if isinstance(leaf, str | bytes) else getattr(leaf, "nbytes", 8)
+    return size

@@ -89,7 +89,7 @@ def test_what_a_function_leaves_alone_stays_as_it_was(rows, indices, tmp_path_fa
     )
     source = bl.read(path, types={"any": object}).with_columns(
         {
-            "tags": Ragged([[1], [2, 3], []], pad_value=-100, side="left"),
+            "tags": Ragged([[1], [2, 3], []]),
             "x": np.arange(6, dtype=np.float32).reshape(3, 2),
             "t": torch.arange(3, dtype=torch.int16),
             "words": [["a"], [], ["b", "c"]],
@@ -104,7 +104,7 @@ def test_what_a_function_leaves_alone_stays_as_it_was(rows, indices, tmp_path_fa
 @pytest.mark.parametrize("row", [0, 5])
 def test_empty_lists_are_what_the_other_rows_are(rows, row):
     def one(n):
-        return {"words": ["w"] * (n == 3), "scores": [0.5] * (n == 3)}
+        return {"words": ["w"] * int(n == 3), "scores": [0.5] * int(n == 3)}
 
     def all_of(batch):
         return {name: [one(n)[name] for n in batch] for name in ("words", "scores")}
@@ -250,7 +250,7 @@ def test_the_source_under_a_map_is_told_the_epoch():
 
 def test_a_map_passes_on_what_its_source_demands():
     with pytest.raises(ValueError, match="Lanes"):
-        DataLoader(bl.Lanes(np.arange(99), 2, 3).map(lambda x: x), 2, shuffle=True)
+        DataLoader(bl.Lanes(np.arange(99), lanes=2, length=3).map(lambda x: x), 2, shuffle=True)
     with pytest.warns(UserWarning, match="overlap"):
         bl.Windows(np.arange(20), 3).map(np.negative).folds(2)
 

@@ -116,8 +116,8 @@ class Results:
             return as_column(value)
         first = next((item for item in value if item is not None), None)
         if not (isinstance(first, list | tuple) or getattr(first, "ndim", 0)):
-            is_mixed = self._is_untouched(value, path) and len(set(map(type, value))) > 1
-            return Pickled.from_list(value) if is_mixed else column_of(value)
+            stays = self._is_untouched(value, path) and set(map(type, value)) != {str}
+            return Pickled.from_list(value) if stays else column_of(value)
         if self._is_untouched(value, path) or are_objects(value):
             self._note(value, path)
             return Pickled.from_list(value)

@@ -15,6 +15,7 @@ from batchline.seeding import rng
 from batchline.sources.base import Source
 from batchline.sources.joined import concat
 from batchline.sources.lanes import Lanes
+from batchline.sources.mix import Mix
 from batchline.sources.packed import Packed, Packs
 from batchline.sources.pad_collate import PadCollate
 from batchline.sources.ragged import Ragged
@@ -47,6 +48,7 @@ __all__ = [
     "IdentitySampler",
     "Images",
     "Lanes",
+    "Mix",
     "Packed",
     "Packs",
     "PadCollate",

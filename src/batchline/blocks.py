@@ -1,8 +1,13 @@
 """The contract of data that is fetched a block at a time: what an order may know and ask of it."""
 
+import hashlib
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from batchline.kernels import Indices
 
@@ -32,6 +37,12 @@ class Transfers(NamedTuple):
     retries: int = 0
     waits: int = 0
     wait_seconds: float = 0.0
+
+    def plus(self, other: "Transfers") -> "Transfers":
+        return Transfers(*map(operator.add, self, other))
+
+    def minus(self, other: "Transfers") -> "Transfers":
+        return Transfers(*map(operator.sub, self, other))
 
 
 class Blocks(ABC):
@@ -76,3 +87,97 @@ class Blocks(ABC):
         It is called for each batch, so it is cheap. The loader takes differences, and adds up its
         workers'.
         """
+
+    def origins(self) -> list["Blocks"]:
+        """The stored datasets whose blocks these are, each once."""
+        return [self]
+
+
+class _Derived(Blocks):
+    """Blocks that stand for those of other datasets."""
+
+    def __init__(self, sources: Iterable[Blocks]) -> None:
+        self._origins = list({id(x): x for source in sources for x in source.origins()}.values())
+
+    def origins(self) -> list[Blocks]:
+        return self._origins
+
+    def check_room(self, needed: int) -> None:
+        check_room([(self, needed)])
+
+    def transfers(self) -> Transfers:
+        totals = (origin.transfers() for origin in self._origins)
+        return Transfers(*map(sum, zip(*totals, strict=True)))
+
+
+class Selected(_Derived):
+    """The blocks of a view. Each is a stretch of its rows that lie in one block of the whole."""
+
+    def __init__(self, whole: Blocks, rows: Indices) -> None:
+        super().__init__([whole])
+        homes = whole.counts.cumsum().searchsorted(rows, "right")
+        firsts = np.flatnonzero(np.append(len(rows) > 0, homes[1:] != homes[:-1]))
+        self._whole, self._numbers = whole, homes[firsts]
+        self.counts = np.diff(firsts, append=len(rows))
+        self.sizes = whole.sizes[self._numbers]
+        self.stored_sizes = whole.stored_sizes[self._numbers]
+        self.digest = _digest([whole.digest], self._numbers, self.counts)
+
+    def expect(self, numbers: Indices) -> None:
+        self._whole.expect(self._numbers[numbers])
+
+
+class Chained(_Derived):
+    """The blocks of datasets end to end. One that has none counts as a block that is in place.
+
+    Attributes:
+        parts: Each dataset's own.
+        starts: The number of each dataset's first block.
+    """
+
+    def __init__(self, parts: Sequence[Blocks | None], lengths: Sequence[int]) -> None:
+        super().__init__(filter(None, parts))
+        columns = [
+            (part.counts, part.sizes, part.stored_sizes) if part else ([length], [0], [0])
+            for part, length in zip(parts, lengths, strict=True)
+        ]
+        self.counts, self.sizes, self.stored_sizes = np.concatenate(columns, 1, dtype=np.int64)
+        self.parts, self.starts = parts, np.cumsum([0, *(len(x[0]) for x in columns)])
+        self.digest = _digest([part.digest if part else "" for part in parts], self.counts)
+
+    def expect(self, numbers: Indices) -> None:
+        owners = self.starts.searchsorted(numbers, "right") - 1
+        for owner in dict.fromkeys(owners.tolist()):
+            if part := self.parts[owner]:
+                part.expect(numbers[owners == owner] - self.starts[owner])
+
+
+def selected(whole: Blocks | None, rows: Indices | None) -> Blocks | None:
+    return whole if whole is None or rows is None else Selected(whole, rows)
+
+
+def chained(parts: Sequence[Blocks | None], lengths: Sequence[int]) -> Chained | None:
+    return Chained(parts, lengths) if any(parts) else None
+
+
+def check_room(needs: Iterable[tuple[Blocks, float]]) -> None:
+    """Raise unless each cache has room for these bytes of all the datasets that share it."""
+    by_origin: dict[Blocks, float] = {}
+    for blocks, needed in needs:
+        totals = {origin: int(origin.sizes.sum()) for origin in blocks.origins()}
+        for origin, total in totals.items():
+            share = needed * total / (sum(totals.values()) or 1)
+            by_origin[origin] = min(by_origin.get(origin, 0) + share, total)
+    by_cache = Counter[Hashable]()
+    for origin, needed in by_origin.items():
+        by_cache[origin.cache] += round(needed)
+    for origin, needed in by_origin.items():
+        if needed:
+            origin.check_room(by_cache[origin.cache])
+
+
+def _digest(digests: list[str], *arrays: Indices) -> str:
+    running = hashlib.sha256("/".join(digests).encode())
+    for array in arrays:
+        running.update(array.astype("<i8").tobytes())
+    return running.hexdigest()[:32]

@@ -62,11 +62,13 @@ class Order(ABC):
     Attributes:
         whole_batches: Whether it makes the batches itself, so that the cursor counts those.
         sequential: Whether rows come in the dataset's own order.
+        foresees: Whether its tasks name the blocks to fetch ahead.
         ranks: This process's rank, if the order is already one rank's share.
     """
 
     whole_batches = False
     sequential = False
+    foresees = False
     ranks: tuple[int, ...] | None = None
 
     @abstractmethod
@@ -85,6 +87,9 @@ class Order(ABC):
         """The number of steps in an epoch, on every rank."""
         return batching.steps(len(self))
 
+    def check_room(self, share: float) -> None:  # noqa: B027
+        """If it `foresees`, raise unless a machine with this share of the ranks can cache enough."""
+
     # The rest matters only to an order that depends on more than its description.
 
     def begin(self, seed: int, at: Position) -> Plan:
@@ -102,6 +107,10 @@ class Order(ABC):
     def marks(self, seed: int, at: Position) -> Mapping[str, Any]:
         """The further keys of a state that is saved at `at`."""
         return {}
+
+    def adapted(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A saved state as this order would have saved it, if it can go on from another's."""
+        return state
 
     def resume(self, seed: int, at: Position) -> None:
         """Get ready to go on from a loaded state, or raise and change nothing."""

@@ -35,6 +35,12 @@ def process_count() -> int:
     return (_process_rank() or (0, 1))[1]
 
 
+def ranks_here() -> int:
+    """How many of the job's processes are on this machine, if its launcher says. Else 1."""
+    count = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return int(count) if count.isdecimal() else 1
+
+
 def _process_rank() -> tuple[int, int] | None:
     """This process's rank and world size, if it is part of a distributed job."""
     distributed = getattr(loaded_torch(), "distributed", None)

@@ -37,6 +37,7 @@ class Task(NamedTuple):
         num_real, number: As in `Step`.
         cursor: Where the loader stands once the batch is delivered. None after the epoch's last.
         digest: Of a stream's rows up to `cursor`.
+        expected: The dataset's blocks that should now be fetched, for this step and later ones.
     """
 
     keys: Any = None
@@ -45,6 +46,7 @@ class Task(NamedTuple):
     number: int = 0
     cursor: int | None = 0
     digest: str | None = None
+    expected: Indices | None = None
 
 
 class Shard(NamedTuple):
@@ -156,7 +158,7 @@ def block(keys: Indices | list[Any], start: int, end: int, batching: Batching) -
     positions = map(range, count(start + rank, stride), stops, repeat(world_size))
     cursors = chain(stops[:-1], [None]) if stops and stops[-1] == end else stops
     numbers = count(-(-start // stride))
-    fields = zip(batches, positions, repeat(size), numbers, cursors, repeat(None))
+    fields = zip(batches, positions, repeat(size), numbers, cursors, repeat(None), repeat(None))
     return map(tuple.__new__, repeat(Task), fields)
 
 

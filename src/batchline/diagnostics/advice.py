@@ -2,6 +2,7 @@
 
 from math import ceil
 
+from batchline.blocks import Transfers
 from batchline.diagnostics.findings import Findings
 from batchline.diagnostics.outline import Outline
 from batchline.diagnostics.stopwatch import COLLATING, READING, SAMPLING, TRANSFORMING, Stage, total
@@ -45,6 +46,18 @@ def advise(findings: Findings, outline: Outline | None) -> str:
         _on_one_reader(findings, stages)
         or _on_workers(findings, made)
         or _on_less_work(findings, stages, outline)
+    )
+
+
+def on_transfers(transfers: Transfers, share: float) -> str | None:
+    """`share` is that of the loop's time which went on waiting for blocks."""
+    if share < _WORTHY_WAITING:
+        return None
+    if transfers.refetches > transfers.blocks / 10:
+        return "The loop waits for blocks that the cache once held. Raise cache_limit."
+    return (
+        "The loop waits for blocks to be fetched. Cached ones are not fetched again, so give "
+        "cache_limit room for the data, or read fewer columns."
     )
 
 

@@ -1,14 +1,16 @@
 """What a loader has measured about itself, and what follows from it."""
 
 import textwrap
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from batchline.diagnostics.advice import advise
+from batchline.blocks import Transfers
+from batchline.diagnostics.advice import advise, on_transfers
 from batchline.diagnostics.findings import Findings, Setting
 from batchline.diagnostics.outline import Outline
 from batchline.diagnostics.padding import Padding
 from batchline.diagnostics.stopwatch import FUSED, SAMPLING, STAGES, Stage, total
+from batchline.ordering.quotas import Usage
 
 _WIDTH = 88
 _PLACES = {"threads": ("thread", "threads"), "processes": ("process", "processes")}
@@ -29,6 +31,9 @@ class Report:
         waiting_seconds: The part of that spent waiting for a batch.
         real_steps, padded_steps: The steps of padded batches, without and with their padding.
         skipped: Samples left out by `on_error="skip"`.
+        transfers: What this rank and its workers have fetched of `Shards`: `bytes`, `blocks`,
+            `refetches`, `retries`, and the `waits` and `wait_seconds` of reads that came too soon.
+        sources: For each source of a `Mix`, its `rows` and `laps` in the whole run, on all ranks.
 
     Where a step takes under 2 ms, waiting and padding are estimated from a sample of the batches.
     These fields cover all epochs. `stages` and `advice` go by those since the options last changed.
@@ -45,13 +50,15 @@ class Report:
     padded_steps: int = 0
     skipped: int = 0
     _outline: Outline | None = None
+    transfers: Transfers = field(default_factory=Transfers)
+    sources: dict[str, Usage] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._findings = Findings()  # not a field, so that `asdict` gives plain values
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         released = Findings(Setting(bucketed=state.get("_bucketed", False)))  # which kept none
-        vars(self).update({"_findings": released, **state})
+        vars(self).update({**vars(Report()), "_findings": released, **state})
 
     def _snapshot(self, uncounted: int) -> "Report":
         snapshot = replace(self, batches=self.batches + uncounted)
@@ -97,7 +104,9 @@ class Report:
             findings = Findings(
                 Setting(bucketed=findings.setting.bucketed), *totals, padding=padding
             )
-        return advise(findings, self._outline)
+        waits = self.transfers.wait_seconds / max(self.workers, 1)
+        share = min(waits, self.waiting_seconds) / (self.loop_seconds or 1)
+        return on_transfers(self.transfers, share) or advise(findings, self._outline)
 
     def __repr__(self) -> str:
         if self.path == Report.path:
@@ -112,6 +121,8 @@ class Report:
                 _verbatim("making", _table(self.stages)),
                 padding is not None and _filled("padding", f"{padding:.1%} of the steps delivered"),
                 self.skipped and _filled("skipped", _counted(self.skipped, "sample", "samples")),
+                any(self.transfers) and _filled("fetched", _fetched(self.transfers)),
+                _verbatim("sources", _sources(self.sources)),
                 _verbatim("program", self.program),
                 self.batches and _filled("advice", self.advice),
             )
@@ -154,6 +165,24 @@ def _table(stages: dict[str, Stage]) -> str:
         notes += ["in one pass"] if name == FUSED else []
         rows.append(f"{name:<{width}} {_time(stage.seconds):>8}  {', '.join(notes)}".rstrip())
     return "\n".join(rows)
+
+
+def _fetched(transfers: Transfers) -> str:
+    return (
+        f"{transfers.bytes / 1e6:,.1f} MB in {_counted(transfers.blocks, 'block', 'blocks')}, with "
+        f"{_counted(transfers.refetches, 'refetch', 'refetches')}, "
+        f"{_counted(transfers.retries, 'retry', 'retries')} and "
+        f"{_counted(transfers.waits, 'wait', 'waits')} ({_time(transfers.wait_seconds)})"
+    )
+
+
+def _sources(sources: dict[str, Usage]) -> str:
+    counts = {name: f"{usage.rows:,}" for name, usage in sources.items()}
+    left, right = (max(map(len, texts), default=0) for texts in (counts, counts.values()))
+    return "\n".join(
+        f"{name:<{left}}  {counts[name]:>{right}} rows, {usage.laps:,.2f} laps"
+        for name, usage in sources.items()
+    )
 
 
 def _time(seconds: float) -> str:

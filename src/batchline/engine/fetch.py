@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from batchline.blocks import StorageError
 from batchline.diagnostics import mismatch
 from batchline.diagnostics.blame import blamed, blaming
 from batchline.diagnostics.hazards import Concern
@@ -254,7 +255,7 @@ class Fetcher:
             try:
                 samples.append(get(key) if get else dataset[key])
             except Exception as error:
-                if failed is None:
+                if failed is None or isinstance(error, StorageError):
                     raise blamed(error, "__getitem__", [key])  # noqa: B904
                 failed[row] = blamed(error, "__getitem__", [key])
         context.row = WHOLE_BATCH

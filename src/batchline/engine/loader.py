@@ -12,6 +12,7 @@ from batchline.diagnostics.meter import timed_tasks
 from batchline.diagnostics.monitor import Monitor, Route
 from batchline.diagnostics.report import Report
 from batchline.engine.feeds import Feed
+from batchline.engine.foresight import Counted, Tally, check_cache
 from batchline.engine.iterator import LoaderIterator, Opened
 from batchline.engine.options import LoaderOptions, Where
 from batchline.engine.orders import Arrangement, Orders
@@ -28,6 +29,7 @@ from batchline.ranks import resolve_shard
 from batchline.samplers.bucket import BucketSampler
 from batchline.samplers.foreign import ForeignOrder
 from batchline.sources.base import Work
+from batchline.sources.mix import Mix
 from batchline.sources.wrapped import check_sources, fetches_batches, parts_of, settings_of
 from batchline.steps import Batching, Shard
 
@@ -127,13 +129,17 @@ class Loader:
         spec, schedule, monitor = self._freeze_spec(), self._epoch_schedule(), self._loader_monitor
         self._check_options(spec.options, spec.order)
         self._check_data(spec)
+        check_cache(spec)
         pool = self._pool_for(spec)
         with pool.announcing(spec):
             monitor.note_concerns(schedule.announce(spec, self._progress, pool.lineage))
         agenda = schedule.begin(spec, self._progress.upcoming, pool.lineage)
         if isinstance(spec.order, ForeignOrder):
             agenda = agenda._replace(tasks=timed_tasks(agenda.tasks, monitor.report))
+        tally = Tally(spec.recipe.blocks) if spec.recipe.blocks else None
         feed, route = pool.feed(spec, agenda, schedule.follows_edits)
+        if tally:
+            feed = Counted(feed, tally, monitor.report)
         monitor.note_concerns(pool.concerns())
         monitor.note_route(route, self._setting(spec, route))
         return Opened(self._delivering(feed), spec.options, agenda.marks)
@@ -171,7 +177,9 @@ class Loader:
         stream = isinstance(order, StreamOrder)
         batched = arrangement.batch_size is not None or order.whole_batches
         recipe = self._recipe(audience, stream, batched)._replace(
-            transform=options.batch_transform, skipping=options.on_error == "skip"
+            transform=options.batch_transform,
+            skipping=options.on_error == "skip",
+            blocks=self._loader_orders.blocks_of(self.dataset),
         )
         workers = Workers(
             self.num_workers,
@@ -291,7 +299,10 @@ class Loader:
     def report(self) -> Report:
         """The path taken and why, where the time goes, padding, and advice. Print it."""
         uncounted = sum(iterator.uncounted for iterator in list(self._live))
-        return self._loader_monitor.report._snapshot(uncounted)
+        report = self._loader_monitor.report._snapshot(uncounted)
+        if isinstance(self.dataset, Mix):
+            report.sources = self.dataset._usage(self._progress.position)
+        return report
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch: a few JSON values, alike on every rank."""

@@ -6,16 +6,27 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from batchline.blocks import Blocks
 from batchline.engine.options import LoaderOptions
 from batchline.engine.streams import StreamLog, StreamOrder, is_stream
+from batchline.errors import warn
 from batchline.kernels import permute
 from batchline.order import Order, Plan, Position, RowPlan
+from batchline.ordering.orders import BlockOrder
 from batchline.samplers.base import PlannedOrder, check_planned, is_planned
 from batchline.samplers.foreign import ForeignOrder
 from batchline.seeding import derive_key
 from batchline.sources.base import own_order
+from batchline.sources.mix import Mix, misplaced
+from batchline.sources.wrapped import blocks_of
 
 T = TypeVar("T")
+
+_MOST_VISITS = 4  # to the average block, in a view that still keeps its rows together
+_SCATTERED = (
+    "This view's rows jump between the blocks of its files, so each block may be fetched many "
+    "times. Select rows in rising order, as split and filter do, and leave shuffling to the loader."
+)
 
 
 class Arrangement(NamedTuple):
@@ -38,9 +49,26 @@ class Orders:
 
     def __init__(self) -> None:
         self._kept: list[tuple[object, object, object]] = []
+        self._located: tuple[object, Blocks | None, int] = None, None, 0
+
+    def blocks_of(self, dataset: Any) -> Blocks | None:
+        """They are looked for once, since that reads through a view's row numbers."""
+        known, blocks, length = self._located
+        if known is not dataset or (blocks and length != len(dataset)):
+            blocks = blocks_of(dataset)
+            self._located = dataset, blocks, len(dataset) if blocks else 0
+            stored = sum(len(origin.counts) for origin in blocks.origins()) if blocks else 0
+            if blocks and np.count_nonzero(blocks.sizes) > _MOST_VISITS * stored:
+                warn(_SCATTERED)
+        return blocks
 
     def of(self, dataset: Any, arrangement: Arrangement, options: LoaderOptions) -> Order:
         shuffle, sampler, batch_sampler, *_ = arrangement
+        blocks, seeded = self.blocks_of(dataset), options.seed is not None
+        if isinstance(dataset, Mix):
+            if not seeded or sampler is not None or batch_sampler is not None:
+                raise misplaced("this loader has a sampler" if seeded else "it has no seed=")
+            return self._keep(dataset, shuffle, partial(dataset._order, blocks, shuffle))
         check_planned(sampler, batch_sampler, dataset)
         if is_planned(batch_sampler):
             return PlannedOrder(batch_sampler)
@@ -52,8 +80,11 @@ class Orders:
             return StreamOrder(
                 dataset, options, self._keep(dataset, None, partial(StreamLog, dataset))
             )
-        supplied = own_order(dataset, shuffle) if options.seed is not None else None
-        return AllRows(dataset, shuffle) if supplied is None else supplied
+        if seeded and (supplied := own_order(dataset, shuffle)) is not None:
+            return supplied
+        if seeded and shuffle and blocks:
+            return self._keep(dataset, blocks, partial(BlockOrder, blocks))
+        return AllRows(dataset, shuffle, blocks)
 
     def _keep(self, dataset: object, sampler: object, make: Callable[[], T]) -> T:
         for kept_dataset, kept_sampler, kept in self._kept:
@@ -67,14 +98,15 @@ class Orders:
 class AllRows(Order):
     """Each of a dataset's rows, in order or shuffled."""
 
-    def __init__(self, dataset: Sized, shuffle: bool) -> None:
+    def __init__(self, dataset: Sized, shuffle: bool, blocks: Blocks | None = None) -> None:
         self._dataset, self.sequential = dataset, not shuffle
+        self._files = f" of the files {blocks.digest}" if blocks else ""
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def describe(self) -> str:
-        return "rows in order" if self.sequential else "shuffled rows"
+        return ("rows in order" if self.sequential else "shuffled rows") + self._files
 
     def plan(self, seed: int, at: Position) -> Plan:
         shuffled = partial(permute, len(self), derive_key(seed, at.epoch, "order"))

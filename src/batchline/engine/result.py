@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from batchline.blocks import Transfers
 from batchline.diagnostics.hazards import Concern
 from batchline.diagnostics.meter import Making
 from batchline.diagnostics.outline import Outline
@@ -29,6 +30,7 @@ class Result:
         outline: How batches are made from now on, if that has changed.
         files: Those that were read for it, if it was made before its epoch began.
         making: Where its time went, if it is one of those that are timed.
+        transfers: What its worker process has fetched since its last batch.
     """
 
     batch: Any = None
@@ -40,6 +42,7 @@ class Result:
     reading: Reading | None = None
     files: dict[str | bytes, Stamp] = field(default_factory=dict)
     making: Making | None = None
+    transfers: Transfers | None = None
 
 
 def result_of(fetched: Any) -> Result:

@@ -167,7 +167,8 @@ class SeededSchedule(Schedule):
         return {**self._identity(spec, at), **spec.order.marks(self._seed, at)}
 
     def resume(self, spec: Spec, state: Mapping[str, Any]) -> Position:
-        at = position_of(state, self._seed)
+        position_of(state, self._seed)  # an order is shown only a state that is whole
+        at = position_of(state := spec.order.adapted(state), self._seed)
         with restored(spec.recipe.audience, on_error_only=True):
             if not spec.recipe.stream and state["length"] != state_of(spec, at)["length"]:
                 # Its length may follow the epoch that it was last told.

@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
+from batchline.blocks import StorageError
 from batchline.diagnostics.mismatch import has_none
 from batchline.engine.fetch import Fetcher
 from batchline.engine.result import Result, result_of
@@ -58,12 +59,16 @@ def _load_survivors(fetcher: Fetcher, keys: Keys, positions: Sequence[int]) -> t
         return _read_each(fetcher, key_list(keys), positions)
     try:
         return fetcher.load(keys, positions), {}
+    except StorageError:
+        raise
     except Exception:
         keys = key_list(keys)
     failed: Failures = {}
     for row, key in enumerate(keys):
         try:
             fetcher.load([key], [positions[row]])
+        except StorageError:
+            raise
         except Exception as error:
             failed[row] = error
     kept = [row for row in range(len(keys)) if row not in failed]

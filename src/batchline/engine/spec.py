@@ -7,6 +7,7 @@ from types import MethodType
 from typing import Any, NamedTuple, Protocol
 
 from batchline.audience import Announcement, Audience
+from batchline.blocks import Blocks
 from batchline.diagnostics.outline import Outline
 from batchline.engine.options import LoaderOptions, Where
 from batchline.executors.base import Allocate
@@ -114,6 +115,7 @@ class Recipe(NamedTuple):
         batched: False under `batch_size=None`.
         stream: Whether the dataset has no indices.
         read_once: Whether a stream has one reader, and not one in each worker as torch has it.
+        blocks: The dataset's, if it is fetched a block at a time.
     """
 
     backend: Backend
@@ -125,6 +127,7 @@ class Recipe(NamedTuple):
     skipping: bool = False
     stream: bool = False
     read_once: bool = True
+    blocks: Blocks | None = None
 
     def transform_only(self) -> "Recipe":
         """For workers that are handed ready batches, and so have no dataset."""

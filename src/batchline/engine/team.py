@@ -9,6 +9,7 @@ from batchline.diagnostics.monitor import Route
 from batchline.diagnostics.outline import Outline
 from batchline.engine.feeds import Feed, Inline, Prefetch, StandingIn
 from batchline.engine.fetch import Fetcher, Place
+from batchline.engine.foresight import fetching_ahead
 from batchline.engine.schedule import Agenda
 from batchline.engine.spec import Epoch, Recipe, Spec
 from batchline.engine.streams import NO_INDICES, StreamFeed, StreamOrder, is_running
@@ -70,6 +71,8 @@ class Team:
             else:
                 kind = "processes"
         self.route = Route(fetcher.work, fetcher.outline)
+        processes = 0 if kind in ("inline", "threads") else workers.number
+        agenda = agenda._replace(tasks=fetching_ahead(agenda.tasks, spec, processes))
         if kind != "inline":
             return self._prefetch(kind, workers.number, recipe, epoch, agenda.tasks)
         lookahead = workers.number * (workers.prefetch_factor or 0)
@@ -184,6 +187,8 @@ class _BatchesAsTasks(Iterator[Task]):
 
 def _row_bytes(fetcher: Fetcher) -> int:
     """The size of the first row, counting only what is in main memory."""
+    if blocks := fetcher.recipe.blocks:  # to read it would fetch a block in vain
+        return int(blocks.stored_sizes.sum() // max(blocks.counts.sum(), 1))
     try:
         row = fetcher.wrapped.take(np.zeros(1, np.int64))  # type: ignore[union-attr]
     except Exception:

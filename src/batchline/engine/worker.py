@@ -12,6 +12,7 @@ from batchline.diagnostics import hazards
 from batchline.diagnostics.stopwatch import SCHEDULER_FILE
 from batchline.engine.feeds import Message
 from batchline.engine.fetch import Fetcher, Place
+from batchline.engine.foresight import Tally
 from batchline.engine.result import Result, result_of
 from batchline.engine.skipping import SkippingFetcher
 from batchline.engine.spec import Epoch, Recipe
@@ -73,11 +74,15 @@ class _Worker:
         )
         self._fetch: Callable[[Task], Any] | None = None
         self._answered, self._notes_files = 0, watch is not None
+        blocks = job.recipe.blocks
+        self._tally = Tally(blocks) if blocks and watch else None  # the loader counts its own
 
     def answer(self, message: Message) -> Any:
         epoch, task, is_early = message
         if epoch is not None:
             self._epoch, self._fetch = epoch, None
+        if self._recipe.blocks and task.expected is not None:
+            self._recipe.blocks.expect(task.expected)
         if is_early and self._notes_files:
             with files_read() as files:
                 result = result_of((self._fetch or self._open())(task))
@@ -86,6 +91,9 @@ class _Worker:
         else:
             result = (self._fetch or self._open())(task)
         self._answered += 1
+        if self._tally and (transfers := self._tally.news()):
+            result = result_of(result)
+            result.transfers = transfers
         if self._watch and (self._answered <= hazards.WATCHED_BATCHES or type(result) is Result):
             result = result_of(result)
             result.concerns += self._concerns(self._watch, result)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchline.blocks import Blocks
+from batchline.blocks import Blocks, selected
 from batchline.errors import warn
 from batchline.introspection import attributes_of, is_unpatched
 from batchline.kernels import Array, Gather, Indices, Store, checked_rows
@@ -337,6 +337,9 @@ class View(Source):
 
     def _origin(self) -> Indices:
         return self._rows if (rows := self._source._origin()) is None else rows[self._rows]
+
+    def _blocks(self) -> Blocks | None:
+        return selected(self._source._blocks(), self._rows)
 
     def _overlap(self) -> int:
         return self._source._overlap()

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from batchline.blocks import Blocks, chained
 from batchline.kernels import Indices, checked_rows
 from batchline.seeding import context_for, row_contexts
 from batchline.sources.base import Column, ColumnView, Source, View, Work, reads_like
@@ -198,6 +199,9 @@ class Merged(Source):
     def _layout(self, path: Path) -> Layout:
         first, *rest = (part._layout(path) for part in self._parts)
         return first if all(repr(layout) == repr(first) for layout in rest) else None
+
+    def _blocks(self) -> Blocks | None:
+        return chained([part._blocks() for part in self._parts], [*map(len, self._parts)])
 
     def _overlap(self) -> int:
         return max(part._overlap() for part in self._parts)

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from batchline.blocks import Blocks, selected
 from batchline.errors import annotate
 from batchline.kernels import Gather, Indices, Store
 from batchline.sources.base import (
@@ -180,6 +181,10 @@ class Table(Source):
 
     def _origin(self) -> Indices | None:
         return self._indices
+
+    def _blocks(self) -> Blocks | None:
+        found = filter(None, (column._blocks() for column in self._columns.values()))
+        return selected(next(found, None), self._rows)
 
     def _overlap(self) -> int:
         return max(column._overlap() for column in self._columns.values())

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from batchline.blocks import Blocks, chained, selected
 from batchline.errors import warn
 from batchline.introspection import is_unpatched
-from batchline.kernels import Gather, Indices
+from batchline.kernels import Gather, Indices, checked_rows
 from batchline.sources.base import Source, View, gather_of, takes_batches
 from batchline.sources.buffer import Buffer
 from batchline.sources.collate import collate_arrays
@@ -21,6 +22,7 @@ from batchline.sources.composed import Picked, Sampled, Stacked
 from batchline.sources.computed import Mapped
 from batchline.sources.dense import Dense, dense_column
 from batchline.sources.joined import Merged, join
+from batchline.sources.mix import Mix
 from batchline.structure import children, tensor_converter
 from batchline.tensors import is_plain_tensor, is_tensor, loaded_torch
 
@@ -183,6 +185,9 @@ def _unpatched_class(dataset: object) -> str | None:
 def parts_of(dataset: Any) -> Iterator[Any]:
     """`dataset`, and all that lies under it through torch's dataset classes and our wrappers."""
     yield dataset
+    if isinstance(dataset, Mix):
+        for source in dataset.sources.values():
+            yield from parts_of(source)
     if isinstance(dataset, Mapped | View | Merged):
         for part in dataset._parts if isinstance(dataset, Merged) else [dataset._source]:
             yield from parts_of(part)
@@ -193,6 +198,28 @@ def parts_of(dataset: Any) -> Iterator[Any]:
         case "StackDataset" | "ConcatDataset" | "ChainDataset":
             for part in children(dataset.datasets) or ():
                 yield from parts_of(part)
+
+
+def blocks_of(dataset: Any) -> Blocks | None:
+    """How the rows of a loader's dataset lie in blocks, if they are fetched a block at a time."""
+    if isinstance(dataset, Mix):
+        sources = dataset.sources.values()
+        return chained([*map(_blocks_under, sources)], [*map(len, sources)])
+    return _blocks_under(dataset)
+
+
+def _blocks_under(dataset: Any) -> Blocks | None:
+    if isinstance(dataset, Source):
+        blocks = dataset._blocks()  # a subclass may have another length than its columns
+        return blocks if blocks and blocks.counts.sum() == len(dataset) else None
+    match torch_class(dataset):
+        case "Subset" if whole := _blocks_under(dataset.dataset):
+            return selected(whole, checked_rows(dataset.indices, len(dataset.dataset)))
+        case "StackDataset":
+            return next(filter(None, map(_blocks_under, children(dataset.datasets) or ())), None)
+        case "ConcatDataset" if any(parts := [*map(_blocks_under, dataset.datasets)]):
+            return chained(parts, [*map(len, dataset.datasets)])
+    return None
 
 
 def settings_of(parts: list[Any]) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from batchline.blocks import Blocks
 from batchline.errors import whole_number
 from batchline.kernels import Array, Indices, checked_rows
 from batchline.pixels import write
@@ -255,6 +256,9 @@ class Images(Column):
     def _work(self) -> Work:
         own = Work.DECODE if self._transform is None else Work.USER
         return max(own, self.items._work(), own if self.masks is None else self.masks._work())
+
+    def _blocks(self) -> Blocks | None:
+        return self.items._blocks()
 
     @cached_property
     def _transformed(self) -> Transform:

@@ -28,9 +28,9 @@ if TYPE_CHECKING:
     from batchline.executors.ray import RayExecutor
     from batchline.files.corpora import read_ptb
     from batchline.files.reading import read
-    from batchline.files.writing import write
     from batchline.sources.images import Images
     from batchline.vocabulary import Vocabulary
+    from batchline.writing import write
 
 # Imported on first use. Most programs need few of them, and together they double the import time.
 _LATER = {
@@ -39,7 +39,7 @@ _LATER = {
     "Vocabulary": "vocabulary",
     "read": "files.reading",
     "read_ptb": "files.corpora",
-    "write": "files.writing",
+    "write": "writing",
 }
 
 __all__ = [

@@ -19,7 +19,7 @@ from batchline.sources.layout import Holds, Layout, Path, Taken
 from batchline.sources.results import Results, checked_ragged, size_of, stored, taken
 from batchline.sources.table import Table
 
-_PIECE_BYTES, _PIECE_ROWS = 16 << 20, 1024
+_PIECE_BYTES, PIECE_ROWS = 16 << 20, 1024
 _LOOKED_AT = 256  # rows, for one that shows what a column of empty lists is made of
 
 Piece = TypeVar("Piece")
@@ -144,7 +144,7 @@ def accepted(source: Source, predicate: Callable[[Any], Any], by_row: bool) -> A
 
 
 def in_pieces(
-    size: int, make: Callable[[Indices], tuple[Piece, int]], most: int = _PIECE_ROWS
+    size: int, make: Callable[[Indices], tuple[Piece, int]], most: int = PIECE_ROWS
 ) -> Iterator[Piece]:
     """What `make` gives for each run of rows. It also tells their bytes, which size the next."""
     start, count = 0, 16

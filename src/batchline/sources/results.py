@@ -42,11 +42,11 @@ class Results:
         self,
         count: int,
         ragged: Mapping[Any, Any],
-        given: Taken | None,
+        given: Taken,
         example: Callable[[Path], Any],
     ) -> None:
         self._count, self._ragged, self._example = count, ragged, example
-        self._given, self._before = given, given.columns() if given else {}
+        self._given, self._before = given, given.columns()
         self._names: list[Any] = []
         self.layouts: dict[Path, Layout] = {}
         self.examples: dict[Path, Any] = {}
@@ -105,8 +105,8 @@ class Results:
         if isinstance(value, Padded):
             if options is not None:
                 return unpadded(value, self._inherited(path) | options)
-            is_given = self._given and value is self._before.get(path)
-            self.layouts[path] = self._given.source._layout(path) if is_given else None  # type: ignore[union-attr]
+            is_given = value is self._before.get(path)
+            self.layouts[path] = self._given.source._layout(path) if is_given else None
             return value
         if options is not None:
             return Ragged(value, **self._inherited(path) | options)
@@ -147,7 +147,7 @@ class Results:
 
     def _inherited(self, path: Path) -> dict[str, Any]:
         """How the given column of that name is padded."""
-        if not (self._given and isinstance(before := self._before.get(path), Padded)):
+        if not isinstance(before := self._before.get(path), Padded):
             return {}
         layout = self._given.source._layout(path)
         return layout if isinstance(layout, dict) else seen_padding(before) or {}

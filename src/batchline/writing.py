@@ -150,7 +150,9 @@ def _gathered(tables: Iterator[Any]) -> Iterator[Any]:
     small: list[Any] = []
     for table in tables:
         is_small = table.nbytes < _SMALL_BYTES
-        if small and not (is_small and table.schema == small[0].schema and len(small) < _MOST_SMALL):
+        if small and not (
+            is_small and table.schema == small[0].schema and len(small) < _MOST_SMALL
+        ):
             yield pa.concat_tables(small).combine_chunks()
             small = []
         if is_small:

@@ -107,6 +107,16 @@ def test_tensors_and_local_classes_arrive_as_the_callers_own():
             tensor.zero_()  # later batches are compared after this
 
 
+def test_a_random_map_gives_a_local_runs_batches_and_is_written_by_the_actors(tmp_path):
+    def encode(row):
+        return {"ids": bl.rng().integers(9, size=len(row["words"])), "words": row["words"]}
+
+    mapped = bl.Table({"words": [["a"] * (n % 3) for n in range(10)]}).map(encode, rows=True)
+    assert_same(list(on_ray(mapped)), expected := local(mapped))
+    bl.write(on_ray(mapped), tmp_path / "ids.arrow")
+    assert_same(local(bl.read(tmp_path / "ids.arrow")), expected)
+
+
 def test_a_streams_transform_runs_on_the_cluster():
     expected = local(data.reader, batch_transform=data.jitter)
     loader = on_ray(data.reader, batch_transform=lambda rows: data.whereabouts(data.jitter(rows)))

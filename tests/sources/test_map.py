@@ -89,7 +89,7 @@ def test_what_a_function_leaves_alone_stays_as_it_was(rows, indices, tmp_path_fa
     )
     source = bl.read(path, types={"any": object}).with_columns(
         {
-            "tags": Ragged([[1], [2, 3], []]),
+            "tags": Ragged([[1], [2, 3], []], pad_value=-100, side="left", pad_to_multiple_of=4),
             "x": np.arange(6, dtype=np.float32).reshape(3, 2),
             "t": torch.arange(3, dtype=torch.int16),
             "words": [["a"], [], ["b", "c"]],

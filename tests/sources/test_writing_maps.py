@@ -84,7 +84,9 @@ def test_each_row_is_computed_once_and_by_the_workers(path):
 
 def test_a_seeded_loader_writes_its_epochs_in_turn(path):
     def make():
-        noisy = bl.Table({"n": range(9)}).map(lambda r: {"x": r["n"] + bl.rng().random()}, rows=True)
+        noisy = bl.Table({"n": range(9)}).map(
+            lambda r: {"x": r["n"] + bl.rng().random()}, rows=True
+        )
         return DataLoader(noisy, batch_size=4, shuffle=True, seed=0)
 
     loader, twin = make(), make()

@@ -112,12 +112,12 @@ def _fused(bases: Sequence[Any], singly: bool) -> Source | None:
         offsets = [offsets for base in bases for offsets in base.offsets]
         return Strings(_chained([base.text for base in bases]), offsets, first.binary)
     if type(first) is Ragged:
-        whole = Ragged._from_chunks(
+        return Ragged._from_chunks(
             _chained([base._values for base in bases]),
             [offsets for base in bases for offsets in base._offsets],
+            max_length=first._limit,
+            **first._layout(()),
         )
-        whole._fill, whole._limit, whole._left = first._fill, first._limit, first._left
-        return whole
     if type(first) is Table:
         columns = {name: join([b._columns[name] for b in bases], singly) for name in first._columns}
         return Table(columns if first._form is None else rebuild(first._form, [*columns.values()]))
@@ -134,7 +134,7 @@ def _kind(source: Any) -> tuple[Any, ...]:
     if type(source) is Strings:
         return Strings, source.binary
     if type(source) is Ragged:
-        return Ragged, _storage(source._values), source._fill, source._limit, source._left
+        return Ragged, _storage(source._values), source._limit, repr(source._layout(()))
     if type(source) is Table:
         return Table, type(source._form), set(source._columns)
     if type(source) is Stacked:

@@ -84,7 +84,9 @@ class Storable:
         seen = seen_padding(batch)
         options = self._paddings.setdefault(path, seen or (layout if type(layout) is dict else {}))
         stored = {"pad_value": options.get("pad_value", 0), "side": options.get("side", "right")}
-        if seen and seen != stored and repr(seen) != repr(stored) and path not in self._warned:  # NaN
+        if (
+            seen and seen != stored and repr(seen) != repr(stored) and path not in self._warned
+        ):  # NaN
             self._warned.add(path)
             warn(
                 f"The first batch did not show how column {path[-1]!r} is padded. Read the file "
@@ -104,7 +106,9 @@ class Storable:
             self._is_json[path] = not wants_json
         if not self._is_json[path]:
             return Objects([plain(pa.array(rows))])
-        texts = [None if row is None else json.dumps(_json(row), ensure_ascii=False) for row in rows]
+        texts = [
+            None if row is None else json.dumps(_json(row), ensure_ascii=False) for row in rows
+        ]
         return Objects([pa.ExtensionArray.from_storage(JSON, pa.array(texts, pa.large_string()))])
 
 

@@ -221,6 +221,9 @@ class Images(Column):
         masks = "" if self.masks is None else ", with masks"
         return f"<{type(self).__name__} of {len(self):,} rows, {self._dtype} {shape}{masks}>"
 
+    # Comparing them as a column would decode every image.
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
+
     def select(self, indices: Any) -> "ImagesView":
         return ImagesView(self, selected_rows(indices, len(self)))
 
@@ -328,6 +331,7 @@ class ImagesView(ColumnView):
     """Some rows of `Images`."""
 
     _work, _gather = ColumnView._work, ColumnView._gather
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
 
     @property
     def items(self) -> Source:

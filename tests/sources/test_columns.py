@@ -31,7 +31,10 @@ COLUMNS = {
 }
 USES = [
     *(lambda x, op=op: op(x, 1) for op in (operator.eq, operator.ne, operator.lt, operator.ge)),
-    *map(operator.methodcaller, "sum mean std var min max argmin argmax any all".split()),
+    *map(
+        operator.methodcaller,
+        ["sum", "mean", "std", "var", "min", "max", "argmin", "argmax", "any", "all"],
+    ),
     lambda x: 2 / (x + 1),
     lambda x: NUMBERS == x,  # noqa: SIM300
     lambda x: x == ARROW["n"],

@@ -24,6 +24,12 @@ settings.load_profile("quick")
 SHARED = Path(os.environ.get("BATCHLINE_SHARED", Path(__file__).parents[2] / "shared"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keeps `Shards` out of the user's cache."""
+    os.environ["BATCHLINE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Finds real data, such as `shared("data/ptb")`, or skips the test."""

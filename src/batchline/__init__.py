@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from batchline.files.corpora import read_ptb
     from batchline.files.reading import read
     from batchline.files.writing import write
+    from batchline.shards.source import Shards
     from batchline.sources.images import Images
     from batchline.vocabulary import Vocabulary
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 _LATER = {
     "Images": "sources.images",
     "RayExecutor": "executors.ray",
+    "Shards": "shards.source",
     "Vocabulary": "vocabulary",
     "read": "files.reading",
     "read_ptb": "files.corpora",
@@ -52,6 +54,7 @@ __all__ = [
     "Padded",
     "Ragged",
     "RayExecutor",
+    "Shards",
     "Source",
     "Step",
     "Table",

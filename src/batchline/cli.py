@@ -1,4 +1,4 @@
-"""The command line: `batchline run`, `batchline inspect` and `batchline convert`."""
+"""The command line: `batchline run`, `inspect`, `convert` and `index`."""
 
 import argparse
 import dataclasses
@@ -18,6 +18,15 @@ from batchline.running import run
 
 BAR_WIDTH = 30
 FILES_SHOWN = 5
+_EXPECTED = (
+    ImportError,
+    LookupError,
+    MemoryError,
+    NotImplementedError,
+    OSError,
+    TypeError,
+    ValueError,
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except BrokenPipeError:  # the reader has seen enough, so leave nothing to flush at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (LookupError, MemoryError, NotImplementedError, OSError, TypeError, ValueError) as error:
+    except _EXPECTED as error:
         _complain("error", ". ".join([str(error) or repr(error), *getattr(error, "__notes__", ())]))
         return 1
     return 0
@@ -90,6 +99,17 @@ def _convert(given: argparse.Namespace) -> Iterator[str]:
         )
     _, rows = _run(given, lambda tables: save(tables, output))
     yield f"wrote {rows:,} rows to {given.output}"
+
+
+def _index(given: argparse.Namespace) -> Iterator[str]:
+    from batchline.shards.indexing import Indexer
+    from batchline.storage.cache import Cache
+
+    cache, options = Cache(given.cache, given.cache_limit), dict(given.option)
+    indexer = Indexer(given.urls, cache, given.format, given.dtype, given.length, options)
+    url, index = indexer.save(given.output)
+    rows = index.of_blocks("rows")
+    yield f"wrote {url}: {rows.sum():,} rows in {len(rows):,} blocks of {len(index):,} files"
 
 
 def _run(given: argparse.Namespace, consume: Callable[[Iterator[Any]], Any]) -> tuple[Any, Any]:
@@ -200,6 +220,20 @@ def _parser() -> argparse.ArgumentParser:
         "--overwrite", action="store_true", help="replace OUT even if the inputs are Arrow files"
     )
     convert.set_defaults(command=_convert)
+
+    about = "save the index of some shards, so that batchline.Shards opens them at once"
+    index = commands.add_parser("index", help=about, description=about)
+    add = index.add_argument
+    add("urls", nargs="+", metavar="URL", help="as they will be given to Shards")
+    add("--output", metavar="URL", help="where to save it (default: beside the files)")
+    add("--format", help="parquet, arrow, tar, jsonl, bin or npy")
+    add("--dtype", help="of the tokens in .bin files, such as uint16")
+    add("--length", type=int, help="the tokens in a row")
+    about = "one of storage_options, such as endpoint=URL. Keep keys in the environment"
+    add("--option", type=_pair, action="append", default=[], metavar="NAME=VALUE", help=about)
+    add("--cache", metavar="FOLDER", help="keeps the work done, should it be interrupted")
+    add("--cache-limit", metavar="SIZE", help="such as 20GB")
+    index.set_defaults(command=_index)
 
     for command in (inspect, convert):
         _add_reading_options(command.add_argument_group("how to read").add_argument)

@@ -1,0 +1,1 @@
+"""Where bytes come from: stores, listings, the index, the cache and downloads."""

@@ -1,0 +1,133 @@
+"""Every format, from every kind of store, alone and under a loader."""
+
+import io
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import batchline as bl
+from batchline.numpy import DataLoader
+from batchline.shards import reader
+from batchline.torch import DataLoader as TorchLoader
+from tests.helpers import assert_same, check_resume
+from tests.shards.writers import KINDS, batch_of, everything, numbers_in, write_shards, write_tar
+
+
+@pytest.fixture(params=["local", "s3", "http", "fsspec"])
+def place(request, data):
+    """Gives the arguments for the three files of a kind."""
+    if request.param == "local":
+        return lambda kind: {"urls": data}
+    if request.param == "fsspec":
+        files = pytest.importorskip("fsspec").filesystem("memory")
+
+        def uploaded(kind):
+            files.put(f"{data}/", f"memory://{data}", recursive=True)
+            return {"urls": f"memory://{data}", "filesystem": files}
+
+        return uploaded
+    server = request.getfixturevalue("server")
+    if request.param == "s3":
+        return lambda kind: {
+            "urls": f"s3://bucket/data/*.{kind}",
+            "storage_options": server.options,
+        }
+    return lambda kind: {"urls": f"{server.url}/bucket/data/part-{{0..2}}.{kind}"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_rows_are_those_that_were_written(kind, data, place):
+    options = write_shards(data, kind)
+    shards = bl.Shards(**place(kind), **options)
+    assert len(shards) == 150 and len(shards._blocks().counts) >= 3
+    for rows in ([149], np.random.default_rng(0).integers(150, size=40), range(150), []):
+        assert_same(shards.take(np.array(rows, np.int64)), batch_of(kind, rows))
+    assert_same(shards[-2], {name: rows[0] for name, rows in batch_of(kind, [148]).items()})
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_resume(kind, data):
+    options = write_shards(data, kind)
+    batches = check_resume(lambda: DataLoader(bl.Shards(data, **options), 40, True, seed=1))
+    assert sorted(row for batch in batches for row in numbers_in(batch)) == sorted(
+        [*range(150)] * 2
+    )
+    for batch in batches:
+        assert_same(batch, batch_of(kind, numbers_in(batch)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_forked_workers_read_after_their_parent_has(data, place):
+    write_shards(data, "parquet")
+    shards = bl.Shards(**place("parquet"))
+    assert shards[0]["cls"] == 0
+    for loader in (torch.utils.data.DataLoader, TorchLoader):
+        batches = [*loader(shards, 16, shuffle=True, num_workers=2, timeout=60)]
+        assert sorted(row for batch in batches for row in numbers_in(batch)) == [*range(150)]
+
+
+@pytest.mark.parametrize("stays_open", [True, False])
+def test_any_rows_in_any_order_on_threads(data, monkeypatch, stays_open):
+    monkeypatch.setattr(reader, "MAX_OPEN", 1024 if stays_open else 8)
+    write_shards(data, "parquet", files=4, rows=100)
+    shards, random = bl.Shards(data), np.random.default_rng(0)
+    batches = [random.integers(-400, 400, size) for size in random.integers(1, 9, 300)]
+    with ThreadPoolExecutor(4) as threads:
+        for rows, batch in zip(batches, threads.map(shards.take, batches), strict=True):
+            assert_same(batch, batch_of("parquet", rows % 400))
+    for row in (400, -401, 2**62, -(2**62), -(2**63)):
+        with pytest.raises(IndexError, match="out of range for 400 rows"):
+            shards.take(np.array([row]))
+
+
+def test_it_is_a_table(data):
+    write_shards(data, "tar")
+    shards = bl.Shards(data, columns=["txt", "cls"])
+    assert isinstance(shards, bl.Table) and shards.column_names == ["txt", "cls"]
+    assert shards["cls"].tolist() == [*range(150)]
+    assert shards["cls"]._blocks() is shards["txt"]._blocks() is shards._blocks()
+    wider = shards.drop("txt").with_columns({"twice": np.arange(150) * 2})
+    assert_same(wider.take(np.array([7])), {"cls": np.array([7]), "twice": np.array([14])})
+    assert numbers_in(everything(shards.select([9, 140, 3]).select([2, 1]))) == [3, 140]
+    assert_same(everything(pickle.loads(pickle.dumps(shards))), everything(shards))
+
+
+def test_images_of_a_column(data):
+    files = [io.BytesIO() for _ in range(20)]
+    for grey, file in enumerate(files):
+        Image.new("RGB", (9, 9), (grey,) * 3).save(file, "PNG")
+    write_tar(data / "a.tar", [(f"{n}.png", file.getvalue()) for n, file in enumerate(files)])
+    images = bl.Images(bl.Shards(data)["png"], 4, dtype="uint8")
+    assert images.take(np.array([19, 2]))[:, 0, 0, 0].tolist() == [19, 2]
+
+
+@pytest.mark.parametrize("kind", ["arrow", "ipc", "bin", "npy"])
+def test_local_files_that_need_no_unpacking_are_not_copied(kind, data):
+    shards = bl.Shards(data, **write_shards(data, kind))
+    everything(shards)
+    assert not shards._blocks().sizes.any() and shards._blocks().transfers().blocks == 0
+
+
+def test_each_block_is_fetched_once_whoever_asks(data, server):
+    write_shards(data, "tar")
+    first, second = (bl.Shards("s3://bucket/data", storage_options=server.options) for _ in "12")
+    blocks, server.sent = first._blocks(), 0
+    blocks.expect(np.arange(len(blocks.counts)))
+    assert_same(everything(second), everything(first))
+    assert server.sent == blocks.stored_sizes.sum()
+
+
+def test_only_the_chosen_columns_of_parquet_are_fetched(data, server):
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    blobs = [np.random.default_rng(row).bytes(20_000) for row in range(40)]
+    parquet.write_table(pa.table({"blob": blobs, "cls": range(40)}), data / "a.parquet", 10)
+    shards = bl.Shards(f"{server.url}/bucket/data/a.parquet", columns=["cls"])
+    assert shards["cls"].tolist() == [*range(40)]
+    assert 0 < shards._blocks().transfers().bytes < server.sent < 8000
+    assert shards._blocks().sizes.sum() < 1000 < 800_000 < shards._blocks().stored_sizes.sum()

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from batchline.executors.ray import RayExecutor
     from batchline.files.corpora import read_ptb
     from batchline.files.reading import read
+    from batchline.shards.source import Shards
     from batchline.sources.images import Images
     from batchline.vocabulary import Vocabulary
     from batchline.writing import write
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 _LATER = {
     "Images": "sources.images",
     "RayExecutor": "executors.ray",
+    "Shards": "shards.source",
     "Vocabulary": "vocabulary",
     "read": "files.reading",
     "read_ptb": "files.corpora",
@@ -55,6 +57,7 @@ __all__ = [
     "Padded",
     "Ragged",
     "RayExecutor",
+    "Shards",
     "Source",
     "Step",
     "Table",

@@ -13,6 +13,7 @@ from batchline.samplers.identity import IdentitySampler
 from batchline.samplers.weighted import WeightedSampler
 from batchline.seeding import rng
 from batchline.sources.base import Source
+from batchline.sources.joined import concat
 from batchline.sources.lanes import Lanes
 from batchline.sources.packed import Packed, Packs
 from batchline.sources.pad_collate import PadCollate
@@ -27,10 +28,10 @@ if TYPE_CHECKING:
     from batchline.executors.ray import RayExecutor
     from batchline.files.corpora import read_ptb
     from batchline.files.reading import read
-    from batchline.files.writing import write
     from batchline.shards.source import Shards
     from batchline.sources.images import Images
     from batchline.vocabulary import Vocabulary
+    from batchline.writing import write
 
 # Imported on first use. Most programs need few of them, and together they double the import time.
 _LATER = {
@@ -40,7 +41,7 @@ _LATER = {
     "Vocabulary": "vocabulary",
     "read": "files.reading",
     "read_ptb": "files.corpora",
-    "write": "files.writing",
+    "write": "writing",
 }
 
 __all__ = [
@@ -61,6 +62,7 @@ __all__ = [
     "Vocabulary",
     "WeightedSampler",
     "Windows",
+    "concat",
     "read",
     "read_ptb",
     "readers",

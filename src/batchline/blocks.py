@@ -46,7 +46,7 @@ class Transfers(NamedTuple):
 
 
 class Blocks(ABC):
-    """How a source's rows lie in blocks. A source's `_blocks()` gives one, or None.
+    """How a source's rows lie in blocks. A source's `_stored_blocks()` gives one, or None.
 
     All columns of one dataset give the same object. Reading a row must work whether or not its
     block was expected.

@@ -76,7 +76,7 @@ class Stored(Column):
     def _work(self):
         return Work.GATHER
 
-    def _blocks(self):
+    def _stored_blocks(self):
         return self.ledger
 
 

@@ -27,7 +27,7 @@ def test_passing_faults_cost_no_data(fault, data, server):
     shards = bl.Shards(URL, storage_options=options)
     server.faults.extend([fault] * 3)
     assert shards[0]["cls"] == 0 and not server.faults
-    assert shards._blocks().transfers().retries >= 1
+    assert shards._stored_blocks().transfers().retries >= 1
     server.faults.extend([fault, None] * 4)
     assert_same(everything(shards), batch_of("parquet", range(150)))
 
@@ -135,7 +135,7 @@ def test_data_many_times_the_limit(data, cache):
     for rows in (*np.arange(3000).reshape(-1, 25), np.arange(0, 3000, 30)):
         assert_same(shards.take(rows), batch_of("parquet", rows))
         assert held_in(cache) <= 100_000
-    assert shards._blocks().transfers().refetches
+    assert shards._stored_blocks().transfers().refetches
     assert len([*(cache / "blocks").glob("*.index")]) == 1
 
 
@@ -145,7 +145,7 @@ def test_a_limit_that_is_too_small(data):
     with pytest.raises(StorageError, match=r"part-0.parquet takes .* cache_limit=1,000. Raise"):
         shards[0]
     with pytest.raises(ValueError, match=f"too small for {data}.*1,001 bytes"):
-        shards._blocks().check_room(1001)
+        shards._stored_blocks().check_room(1001)
 
 
 def test_a_downloader_that_is_killed_is_replaced(data):
@@ -154,7 +154,7 @@ def test_a_downloader_that_is_killed_is_replaced(data):
         import numpy as np, psutil, batchline as bl
         shards = bl.Shards({str(data)!r})
         for block in (0, 1):
-            shards._blocks().expect(np.array([block]))
+            shards._stored_blocks().expect(np.array([block]))
             while not (children := psutil.Process().children()): pass
             children[0].kill()
             print(shards[10 * block]["cls"])

@@ -99,7 +99,7 @@ def test_a_saved_index_serves_a_copy_of_the_data(data, tmp_path, surveyed, capsy
     surveyed.clear()
     shards = bl.Shards(copy / "*.tar", cache=tmp_path / "other")
     assert_same(everything(shards), batch_of("tar", range(150)))
-    assert not surveyed and shards._blocks().digest == bl.Shards(data)._blocks().digest
+    assert not surveyed and shards._stored_blocks().digest == bl.Shards(data)._stored_blocks().digest
 
 
 def test_a_node_starts_with_one_request(data, server, tmp_path):
@@ -170,8 +170,8 @@ def test_version_1(data, surveyed):
     shutil.copy(Path(__file__).with_name("version_1.index"), data / "_batchline-NAME.index")
     shards = bl.Shards(data)
     assert not surveyed and shards["n"].tolist() == [*range(10), *range(11)]
-    assert shards._blocks().counts.tolist() == [8, 2, 8, 3]
-    assert shards._blocks().digest == "DIGEST"
+    assert shards._stored_blocks().counts.tolist() == [8, 2, 8, 3]
+    assert shards._stored_blocks().digest == "DIGEST"
 
 
 def test_ten_billion_rows(data):

@@ -43,7 +43,7 @@ def place(request, data):
 def test_rows_are_those_that_were_written(kind, data, place):
     options = write_shards(data, kind)
     shards = bl.Shards(**place(kind), **options)
-    assert len(shards) == 150 and len(shards._blocks().counts) >= 3
+    assert len(shards) == 150 and len(shards._stored_blocks().counts) >= 3
     for rows in ([149], np.random.default_rng(0).integers(150, size=40), range(150), []):
         assert_same(shards.take(np.array(rows, np.int64)), batch_of(kind, rows))
     assert_same(shards[-2], {name: rows[0] for name, rows in batch_of(kind, [148]).items()})
@@ -89,7 +89,7 @@ def test_it_is_a_table(data):
     shards = bl.Shards(data, columns=["txt", "cls"])
     assert isinstance(shards, bl.Table) and shards.column_names == ["txt", "cls"]
     assert shards["cls"].tolist() == [*range(150)]
-    assert shards["cls"]._blocks() is shards["txt"]._blocks() is shards._blocks()
+    assert shards["cls"]._stored_blocks() is shards["txt"]._stored_blocks() is shards._stored_blocks()
     wider = shards.drop("txt").with_columns({"twice": np.arange(150) * 2})
     assert_same(wider.take(np.array([7])), {"cls": np.array([7]), "twice": np.array([14])})
     assert numbers_in(everything(shards.select([9, 140, 3]).select([2, 1]))) == [3, 140]
@@ -109,13 +109,13 @@ def test_images_of_a_column(data):
 def test_local_files_that_need_no_unpacking_are_not_copied(kind, data):
     shards = bl.Shards(data, **write_shards(data, kind))
     everything(shards)
-    assert not shards._blocks().sizes.any() and shards._blocks().transfers().blocks == 0
+    assert not shards._stored_blocks().sizes.any() and shards._stored_blocks().transfers().blocks == 0
 
 
 def test_each_block_is_fetched_once_whoever_asks(data, server):
     write_shards(data, "tar")
     first, second = (bl.Shards("s3://bucket/data", storage_options=server.options) for _ in "12")
-    blocks, server.sent = first._blocks(), 0
+    blocks, server.sent = first._stored_blocks(), 0
     blocks.expect(np.arange(len(blocks.counts)))
     assert_same(everything(second), everything(first))
     assert server.sent == blocks.stored_sizes.sum()
@@ -129,5 +129,5 @@ def test_only_the_chosen_columns_of_parquet_are_fetched(data, server):
     parquet.write_table(pa.table({"blob": blobs, "cls": range(40)}), data / "a.parquet", 10)
     shards = bl.Shards(f"{server.url}/bucket/data/a.parquet", columns=["cls"])
     assert shards["cls"].tolist() == [*range(40)]
-    assert 0 < shards._blocks().transfers().bytes < server.sent < 8000
-    assert shards._blocks().sizes.sum() < 1000 < 800_000 < shards._blocks().stored_sizes.sum()
+    assert 0 < shards._stored_blocks().transfers().bytes < server.sent < 8000
+    assert shards._stored_blocks().sizes.sum() < 1000 < 800_000 < shards._stored_blocks().stored_sizes.sum()

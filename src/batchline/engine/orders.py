@@ -16,7 +16,6 @@ from batchline.ordering.orders import BlockOrder
 from batchline.samplers.base import PlannedOrder, check_planned, is_planned
 from batchline.samplers.foreign import ForeignOrder
 from batchline.seeding import derive_key
-from batchline.sources.base import own_order
 from batchline.sources.mix import Mix, misplaced
 from batchline.sources.wrapped import blocks_of
 
@@ -80,8 +79,6 @@ class Orders:
             return StreamOrder(
                 dataset, options, self._keep(dataset, None, partial(StreamLog, dataset))
             )
-        if seeded and (supplied := own_order(dataset, shuffle)) is not None:
-            return supplied
         if seeded and shuffle and blocks:
             return self._keep(dataset, blocks, partial(BlockOrder, blocks))
         return AllRows(dataset, shuffle, blocks)

@@ -86,9 +86,6 @@ class Shards(Table):
     def _work(self) -> Work:
         return Work.GATHER
 
-    def _blocks(self) -> Blocks | None:
-        return self._shards if self._rows is None else None
-
 
 class ShardColumn(Column):
     """One column of `Shards`."""
@@ -108,7 +105,7 @@ class ShardColumn(Column):
     def _work(self) -> Work:
         return Work.GATHER
 
-    def _blocks(self) -> Blocks:
+    def _stored_blocks(self) -> Blocks:
         return self._shards
 
 

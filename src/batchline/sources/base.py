@@ -12,7 +12,6 @@ from batchline.blocks import Blocks, selected
 from batchline.errors import warn
 from batchline.introspection import attributes_of, is_unpatched
 from batchline.kernels import Array, Gather, Indices, Store, checked_rows
-from batchline.order import Order
 from batchline.sources.arraylike import ArrayLike
 from batchline.sources.layout import Holds, Layout, Path, Taken
 from batchline.sources.rows import lazy_rows
@@ -205,11 +204,7 @@ class Source(ABC):
         """How it cuts its data into rows. A state from the middle of an epoch must match."""
         return []
 
-    def _own_order(self, shuffle: bool) -> Order | None:
-        """The order for a seeded loader that has no sampler, if not the usual one."""
-        return None
-
-    def _blocks(self) -> Blocks | None:
+    def _stored_blocks(self) -> Blocks | None:
         """How its rows lie in blocks, if they are fetched a block at a time."""
         return None
 
@@ -246,10 +241,6 @@ def grouped(columns: Mapping[Any, Source], kind: type, tensors: bool) -> Gather 
 
 def of_rows(gather: Gather | None, rows: Indices | None) -> Gather | None:
     return gather if gather is None or rows is None else gather.after(Store([rows]).take)
-
-
-def own_order(dataset: object, shuffle: bool) -> Order | None:
-    return dataset._own_order(shuffle) if isinstance(dataset, Source) else None
 
 
 def takes_batches(dataset: object) -> bool:
@@ -338,8 +329,8 @@ class View(Source):
     def _origin(self) -> Indices:
         return self._rows if (rows := self._source._origin()) is None else rows[self._rows]
 
-    def _blocks(self) -> Blocks | None:
-        return selected(self._source._blocks(), self._rows)
+    def _stored_blocks(self) -> Blocks | None:
+        return selected(self._source._stored_blocks(), self._rows)
 
     def _overlap(self) -> int:
         return self._source._overlap()

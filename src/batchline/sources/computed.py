@@ -10,7 +10,6 @@ import numpy as np
 from batchline.blocks import Blocks
 from batchline.errors import annotate
 from batchline.kernels import Array, Indices, checked_rows
-from batchline.order import Order
 from batchline.seeding import aside
 from batchline.sources.base import Source, batch_source
 from batchline.sources.composed import for_each_row
@@ -109,11 +108,8 @@ class Mapped(Source):
     def _row_settings(self) -> list[str]:
         return self._source._row_settings()
 
-    def _own_order(self, shuffle: bool) -> Order | None:
-        return self._source._own_order(shuffle)
-
-    def _blocks(self) -> Blocks | None:
-        return self._source._blocks()
+    def _stored_blocks(self) -> Blocks | None:
+        return self._source._stored_blocks()
 
     def _check_loader(self, **settings: Any) -> None:
         self._source._check_loader(**settings)

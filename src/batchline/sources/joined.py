@@ -46,7 +46,7 @@ def concat(sources: Iterable[Any]) -> Any:
 
 
 def _is_cheap(part: Source) -> bool:
-    return len(part) > 0 and part._work() is Work.GATHER and part._blocks() is None
+    return len(part) > 0 and part._work() is Work.GATHER and part._stored_blocks() is None
 
 
 def _joined_tables(tables: Sequence[Table]) -> Table:
@@ -200,8 +200,8 @@ class Merged(Source):
         first, *rest = (part._layout(path) for part in self._parts)
         return first if all(repr(layout) == repr(first) for layout in rest) else None
 
-    def _blocks(self) -> Blocks | None:
-        return chained([part._blocks() for part in self._parts], [*map(len, self._parts)])
+    def _stored_blocks(self) -> Blocks | None:
+        return chained([part._stored_blocks() for part in self._parts], [*map(len, self._parts)])
 
     def _overlap(self) -> int:
         return max(part._overlap() for part in self._parts)

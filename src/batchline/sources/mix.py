@@ -130,7 +130,7 @@ class Mix(Source):
 
     # Only a seeded loader's order knows the weights. Any other reader would ignore them.
 
-    def _blocks(self) -> NoReturn:
+    def _stored_blocks(self) -> NoReturn:
         raise misplaced("this one is inside another dataset")
 
     def select(self, indices: Any) -> NoReturn:

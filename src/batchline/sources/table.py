@@ -182,8 +182,8 @@ class Table(Source):
     def _origin(self) -> Indices | None:
         return self._indices
 
-    def _blocks(self) -> Blocks | None:
-        found = filter(None, (column._blocks() for column in self._columns.values()))
+    def _stored_blocks(self) -> Blocks | None:
+        found = filter(None, (column._stored_blocks() for column in self._columns.values()))
         return selected(next(found, None), self._rows)
 
     def _overlap(self) -> int:

@@ -210,7 +210,7 @@ def blocks_of(dataset: Any) -> Blocks | None:
 
 def _blocks_under(dataset: Any) -> Blocks | None:
     if isinstance(dataset, Source):
-        blocks = dataset._blocks()  # a subclass may have another length than its columns
+        blocks = dataset._stored_blocks()  # a subclass may have another length than its columns
         return blocks if blocks and blocks.counts.sum() == len(dataset) else None
     match torch_class(dataset):
         case "Subset" if whole := _blocks_under(dataset.dataset):

@@ -260,8 +260,8 @@ class Images(Column):
         own = Work.DECODE if self._transform is None else Work.USER
         return max(own, self.items._work(), own if self.masks is None else self.masks._work())
 
-    def _blocks(self) -> Blocks | None:
-        return self.items._blocks()
+    def _stored_blocks(self) -> Blocks | None:
+        return self.items._stored_blocks()
 
     @cached_property
     def _transformed(self) -> Transform:

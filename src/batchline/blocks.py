@@ -5,6 +5,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -150,6 +151,35 @@ class Chained(_Derived):
         for owner in dict.fromkeys(owners.tolist()):
             if part := self.parts[owner]:
                 part.expect(numbers[owners == owner] - self.starts[owner])
+
+
+class Aligned(_Derived):
+    """Datasets side by side, row for row. The blocks are those of the largest, which costs most."""
+
+    def __init__(self, parts: Sequence[Blocks]) -> None:
+        super().__init__(parts)
+        *others, lead = sorted(parts, key=lambda part: (part.stored_sizes.sum(), part.digest))
+        self._lead, self._others = lead, [(part, part.counts.cumsum()) for part in others]
+        self.counts, self.stored_sizes = lead.counts, lead.stored_sizes
+        self._ends = self.counts.cumsum()
+        row_size = sum(int(part.sizes.sum()) for part in others) / max(self.counts.sum(), 1)
+        self.sizes = lead.sizes + np.ceil(self.counts * row_size).astype(np.int64)
+        self.digest = _digest(sorted(part.digest for part in parts))
+
+    def expect(self, numbers: Indices) -> None:
+        self._lead.expect(numbers)
+        stops = self._ends[numbers]
+        for part, ends in self._others:
+            firsts, lasts = ends.searchsorted([stops - self.counts[numbers], stops - 1], "right")
+            own = dict.fromkeys(chain.from_iterable(map(range, firsts, lasts + 1)))
+            part.expect(np.array([number for number in own if part.counts[number]], np.int64))
+
+
+def aligned(parts: Iterable[Blocks | None]) -> Blocks | None:
+    distinct = {(part.digest, *part.origins()): part for part in parts if part}
+    return (
+        Aligned([*distinct.values()]) if len(distinct) > 1 else next(iter(distinct.values()), None)
+    )
 
 
 def selected(whole: Blocks | None, rows: Indices | None) -> Blocks | None:

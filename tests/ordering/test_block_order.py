@@ -62,11 +62,11 @@ def test_workers_and_front_ends_change_nothing():
 
 
 def test_a_row_has_the_same_random_numbers_on_any_ranks():
-    data = Stored([4] * 20).map(lambda row: [row, bl.rng().integers(1 << 30)], rows=True)
+    data = Stored([4] * 20).map(lambda row: (row, bl.rng().integers(1 << 30)), rows=True)
 
     def drawn(world_size):
         loaders = (shuffled(data, 4, shard=(rank, world_size)) for rank in range(world_size))
-        return {tuple(row) for x in loaders for batch in x for row in batch.values.tolist()}
+        return {row for x in loaders for batch in x for row in zip(*batch, strict=True)}
 
     assert drawn(1) == drawn(3)
 

@@ -62,6 +62,15 @@ def test_roundings_do_not_add_up_over_many_stages():
     assert worst_error(ramp, 2100) < 2
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_nor_do_they_fall_on_the_heaviest_source_when_others_come_and_go(seed):
+    generator, schedule = np.random.default_rng(seed), {}
+    for start in range(0, 2000, 50):
+        weights = generator.pareto(0.5, 100) * (generator.random(100) < 0.5)
+        schedule[start] = {f"s{n}": x for n, x in enumerate(weights)}
+    assert worst_error(schedule, 2000) < 2
+
+
 def test_it_is_exact_a_trillion_rows_in():
     weights = {"a": 0.123456789, "b": 0.3, "c": 0.576543211}
     loader = shuffled(numbered(dict.fromkeys("abc", 7), weights, num_samples=10**6), 100)
@@ -225,15 +234,15 @@ class Told(torch.utils.data.Dataset):
         return 5
 
     def __getitem__(self, index):
-        return torch.tensor(100 * self.epoch + index)
+        return 100 * self.epoch + index
 
     def set_epoch(self, epoch):
         self.epoch = epoch + 1
 
 
-@pytest.mark.parametrize("options", [{}, {"collate_fn": torch.stack}])
+@pytest.mark.parametrize("options", [{}, {"collate_fn": torch.tensor}])
 def test_a_torch_dataset_can_be_a_source_and_is_told_the_epoch(options):
-    mix = bl.Mix({"told": Told(), "plain": torch.arange(5)}, {"told": 1, "plain": 1})
+    mix = bl.Mix({"told": Told(), "plain": np.arange(5)}, {"told": 1, "plain": 1})
     loader = TorchLoader(mix, 4, shuffle=True, seed=0, **options)
     for hundreds in (100, 200):
         assert sorted(rows_of(loader)) == [*range(5), *range(hundreds, hundreds + 5)]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchline.kernels import Indices
+from batchline.kernels import Array, Indices
 from batchline.order import Plan
 from batchline.ordering.laps import MAX_RUNS, Hint, Lap, groups, mirrored
 from batchline.ordering.quotas import Quotas
@@ -89,7 +89,7 @@ class StrandPlan(Plan):
         sources, draws = self.quotas.draws(self.first + start, self.first + stop)
         chosen = np.arange(stop - start, dtype=np.int64).reshape(-1, stride)
         if len(range(stride)[own]) < stride:
-            turns = (mirrored(draws) + self._staggers()[sources]).reshape(-1, stride)
+            turns = self._turns(sources, draws).reshape(-1, stride)
             chosen = chosen[:, :1] + np.sort(np.argsort(turns, kind="stable")[:, own])
         sources, draws = sources[chosen.ravel()], draws[chosen.ravel()]
         keys, hints = np.empty_like(draws), defaultdict[int, list[Hint]](list)
@@ -101,10 +101,17 @@ class StrandPlan(Plan):
         expected = (_by_urgency(hints[x]) if x in hints else None for x in range(len(chosen)))
         return zip(keys.reshape(chosen.shape), (start + chosen).tolist(), expected, strict=True)
 
-    def _staggers(self) -> Indices:
-        """Sources of equal weight are at the same draw. Apart by whole runs, they do not tie."""
+    def _turns(self, sources: Indices, draws: Indices) -> Array:
+        """What a step's rows are sorted by."""
+        if len(self.strands) == 1:
+            return mirrored(draws)
+        # Sources of equal weight are always at the same draw. Set apart by whole runs, they spread
+        # over the ranks. Ties that remain are settled by lot, or one rank would win them all.
         places = np.argsort(np.argsort(self.quotas.names))
-        return (places * MAX_RUNS // len(places) * ((1 << 16) // MAX_RUNS)).astype(np.uint16)
+        staggers = (places * MAX_RUNS // len(places) * ((1 << 16) // MAX_RUNS)).astype(np.uint16)
+        lots = (draws * (2 * places + 1)[sources]).astype(np.uint32) * np.uint32(0x9E3779B9) >> 28
+        turns: Array = (mirrored(draws) & 0xFFF0 | lots.astype(np.uint16)) + staggers[sources]
+        return turns
 
 
 def _by_urgency(hints: list[Hint]) -> Indices:

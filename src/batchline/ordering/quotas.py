@@ -5,6 +5,9 @@ The sources are the leaves of a tree. Of the first `n` rows that reach a fork, i
 of that side. The tree is Huffman's, whose weights grow at least as Fibonacci's numbers do, so that
 sum is under 1.7 rows for any number of sources.
 
+Each stage of a schedule has a tree of its own. Its forks round up or down in whichever way evens out
+the errors that earlier stages have left, so that these do not add up.
+
 Shares and errors are integers, in units of 2**-64.
 """
 
@@ -28,7 +31,7 @@ class Usage(NamedTuple):
 
 
 class _Fork(NamedTuple):
-    """Two sides, each a fork or a source's number. `bias` rounds, and pays off earlier stages."""
+    """Two sides, each a fork or a source's number. `bias` is added before rounding down."""
 
     light: "_Fork | int"
     heavy: "_Fork | int"
@@ -38,11 +41,19 @@ class _Fork(NamedTuple):
     def lights(self, start: int, stop: int) -> Indices:
         """How many of its first `n` rows are the light side's, for `n` from `start` to `stop`."""
         whole, part = divmod(start * self.share + self.bias, _ONE)
-        offsets = np.arange(stop - start + 1)
-        parts = offsets.astype(np.uint64) * np.uint64(self.share) + np.uint64(part)
-        carries = np.append(0, parts[1:] < parts[:-1]).cumsum(dtype=np.int64)
-        counts: Indices = np.clip(whole + carries, 0, start + offsets.astype(np.int64))
-        return counts
+        parts = np.arange(stop - start + 1, dtype=np.uint64) * np.uint64(self.share)
+        parts += np.uint64(part)  # they wrap around at each whole row
+        return np.append(whole, parts[1:] < parts[:-1]).cumsum(dtype=np.int64)
+
+
+class _Side(NamedTuple):
+    """Some sources, with the sums of their weights and of their errors. `name` breaks ties."""
+
+    weight: int
+    name: str
+    error: int
+    sources: int
+    tree: _Fork | int
 
 
 class _Stage(NamedTuple):
@@ -71,7 +82,7 @@ class Quotas:
                 for name, weight in weights[before].items():
                     due[name] += (start - before) * weight * _ONE // total
             leaves = [
-                (stage[name], name, drawn[number] * _ONE - due[name], number)
+                _Side(stage[name], name, drawn[number] * _ONE - due[name], 1, number)
                 for number, name in enumerate(names)
                 if name in stage
             ]
@@ -101,17 +112,17 @@ class Quotas:
         return bisect_right(self._stages, position, key=lambda stage: stage.start) - 1
 
 
-def _tree(leaves: list[tuple[int, str, int, _Fork | int]]) -> _Fork | int:
-    """Each leaf is a weight, a name that breaks ties, the error so far, and a source's number."""
-    heapq.heapify(leaves)
-    while len(leaves) > 1:
-        weight, name, error, light = heapq.heappop(leaves)
-        other_weight, _, other_error, heavy = heapq.heappop(leaves)
-        total, both = weight + other_weight, error + other_error
-        excess = error - both * weight // total
-        fork = _Fork(light, heavy, weight * _ONE // total, _ONE // 2 - excess)
-        heapq.heappush(leaves, (total, name, both, fork))
-    return leaves[0][-1]
+def _tree(sides: list[_Side]) -> _Fork | int:
+    heapq.heapify(sides)
+    while len(sides) > 1:
+        light, heavy = heapq.heappop(sides), heapq.heappop(sides)
+        weight, error = light.weight + heavy.weight, light.error + heavy.error
+        sources = light.sources + heavy.sources
+        excess = light.error - error * light.sources // sources
+        bias = min(max(_ONE // 2 - excess, 0), _ONE - 1)
+        fork = _Fork(light.tree, heavy.tree, light.weight * _ONE // weight, bias)
+        heapq.heappush(sides, _Side(weight, light.name, error, sources, fork))
+    return sides[0].tree
 
 
 def _deal(tree: _Fork | int, count: int, places: Indices) -> Iterator[tuple[int, int, Indices]]:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from batchline.blocks import Blocks, selected
+from batchline.blocks import Blocks, aligned, selected
 from batchline.errors import annotate
 from batchline.kernels import Gather, Indices, Store
 from batchline.sources.base import (
@@ -183,8 +183,7 @@ class Table(Source):
         return self._indices
 
     def _stored_blocks(self) -> Blocks | None:
-        found = filter(None, (column._stored_blocks() for column in self._columns.values()))
-        return selected(next(found, None), self._rows)
+        return selected(aligned(x._stored_blocks() for x in self._columns.values()), self._rows)
 
     def _overlap(self) -> int:
         return max(column._overlap() for column in self._columns.values())

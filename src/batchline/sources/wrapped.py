@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from batchline.blocks import Blocks, chained, selected
+from batchline.blocks import Blocks, aligned, chained, selected
 from batchline.errors import warn
 from batchline.introspection import is_unpatched
 from batchline.kernels import Gather, Indices, checked_rows
@@ -216,7 +216,7 @@ def _blocks_under(dataset: Any) -> Blocks | None:
         case "Subset" if whole := _blocks_under(dataset.dataset):
             return selected(whole, checked_rows(dataset.indices, len(dataset.dataset)))
         case "StackDataset":
-            return next(filter(None, map(_blocks_under, children(dataset.datasets) or ())), None)
+            return aligned(map(_blocks_under, children(dataset.datasets) or ()))
         case "ConcatDataset" if any(parts := [*map(_blocks_under, dataset.datasets)]):
             return chained(parts, [*map(len, dataset.datasets)])
     return None

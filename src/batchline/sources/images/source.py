@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from batchline.blocks import Blocks
+from batchline.blocks import Blocks, aligned
 from batchline.errors import whole_number
 from batchline.kernels import Array, Indices, checked_rows
 from batchline.pixels import write
@@ -261,7 +261,7 @@ class Images(Column):
         return max(own, self.items._work(), own if self.masks is None else self.masks._work())
 
     def _stored_blocks(self) -> Blocks | None:
-        return self.items._stored_blocks()
+        return aligned(x._stored_blocks() for x in (self.items, self.masks) if x is not None)
 
     @cached_property
     def _transformed(self) -> Transform:

@@ -173,3 +173,51 @@ def test_an_end_token_that_never_occurs_is_reported():
 def test_arrow_arrays_pack_as_lists_do(documents):
     for column in pa.array(documents), pa.chunked_array([documents[:1], documents[1:]]):
         assert_same(bl.Packed(column, 4).take([0]), bl.Packed(documents, 4).take([0]))
+
+
+def labels_of(tokens):
+    """Labels from which a test can tell their tokens. Every third has no loss."""
+    tokens = np.asarray(tokens, np.int64)
+    return np.where((tokens % 3 == 0) | (tokens < 0), -100, tokens + 1000)
+
+
+@given(st.lists(st.integers(0, 8), max_size=12), st.integers(8, 12), st.booleans())
+def test_labels_take_the_place_of_the_tokens_in_the_targets(sizes, length, split):
+    documents = numbered(sizes)
+    plain = everything(bl.Packed(documents, length, split=split))
+    backwards = bl.Ragged([[7], *map(labels_of, documents[::-1])], dtype=np.int16)
+    labels = backwards.select(range(len(sizes), 0, -1))  # stored elsewhere than the tokens
+    packed = pickle.loads(pickle.dumps(bl.Packed(documents, length, labels=labels, split=split)))
+    assert_same(everything(packed), plain._replace(targets=labels_of(plain.targets)))
+
+
+@pytest.mark.parametrize("end_token", [None, 4])
+def test_flat_tokens_take_flat_labels(end_token):
+    tokens = np.array([1, 2, 4, 5, 6, 7, 4, 8, 10], np.uint16)
+    plain = everything(bl.Packed(tokens, 4, end_token=end_token))
+    packed = bl.Packed(tokens, 4, labels=labels_of(tokens), end_token=end_token)
+    assert_same(everything(packed), plain._replace(targets=labels_of(plain.targets)))
+
+
+@pytest.mark.parametrize(
+    ("documents", "options", "error", "message"),
+    [
+        ([[1], [2, 3]], {"labels": [[1]]}, ValueError, "2 documents, but labels for 1"),
+        ([[1], [2, 3]], {"labels": [0, 1]}, ValueError, "2 documents, but labels for 1"),
+        ([[1], [2, 3]], {"labels": [[1], [2]]}, ValueError, "document 1 has 2 tokens, but 1 lab"),
+        ([1, 2, 3], {"labels": [1, 2], "end_token": 2}, ValueError, "3 tokens, but 2 labels"),
+        ([[1]], {"labels": [[True]]}, TypeError, "labels must hold one integer id a step"),
+    ],
+)
+def test_labels_must_match_the_documents(documents, options, error, message):
+    with pytest.raises(error, match=message):
+        bl.Packed(documents, 4, **options)
+
+
+def test_packs_move_to_a_device():
+    packed = bl.Packed([[1, 2, 3]], 4)
+    (packs,), (moved,) = DataLoader(packed), DataLoader(packed, device="meta")
+    for there in (packs.to("meta", non_blocking=True), moved):
+        assert type(there) is bl.Packs and all(field.is_meta for field in there)
+    with pytest.raises(TypeError, match=r"Packs\.to needs tensors"):
+        packed.take([0]).to("meta")

@@ -316,6 +316,12 @@ def test_each_batch_takes_one_transfer_and_buffers_are_reused(simulated, options
     assert (threading.current_thread() in simulated.pinners) == (not in_flight)
 
 
+def test_packs_take_one_transfer(simulated):
+    packed = bl.Packed([[1, 2, 3], [4]], 4)
+    assert_same(back(simulated, list(DataLoader(packed, device="cuda"))), list(DataLoader(packed)))
+    assert len(simulated.transfers) == 1
+
+
 def test_buffers_grow_seldom(simulated):
     batches = [torch.arange(size) for size in range(1, 300)]
     assert_same(back(simulated, list(DataLoader(batches, None, device="cuda"))), batches)

@@ -435,7 +435,7 @@ def test_batches_must_be_dicts_or_be_made_dicts(alone):
         return {"input_ids": batch[0], "label": batch[1]}
 
     table = bl.Table((bl.Ragged(SENTENCES), np.arange(ROWS) % 2))
-    with pytest.raises(TypeError, match="needs a dict of the model's arguments, not a tuple"):
+    with pytest.raises(TypeError, match="needs a dict of its arguments, not a tuple"):
         trainer_for(alone, table).train()
     ours = trainer_for(alone, table, loader_options={"batch_transform": named})
     expected = trainer_for(alone, TABLE)

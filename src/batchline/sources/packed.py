@@ -12,6 +12,7 @@ from batchline.sources.base import Source, Work
 from batchline.sources.buffer import Buffer
 from batchline.sources.ragged import Ragged
 from batchline.sources.series import IGNORED, as_ids, fill_spans, steps_of
+from batchline.tensors import is_tensor
 
 _SCAN_TOKENS = 1 << 20
 
@@ -21,7 +22,8 @@ class Packs(NamedTuple):
 
     Attributes:
         values: The tokens, then padding.
-        targets: Each token's successor in its document. -100 at a document's end and on padding.
+        targets: Each token's successor in its document, or that successor's label. -100 at a
+            document's end and on padding.
         positions: Counts from 0 in each segment. 0 on padding.
         segments: Counts the documents of a row from 1. 0 on padding.
     """
@@ -30,6 +32,12 @@ class Packs(NamedTuple):
     targets: Any
     positions: Any
     segments: Any
+
+    def to(self, device: Any, *, non_blocking: bool = False) -> "Packs":
+        """The same tensors on `device`."""
+        if not is_tensor(self.values):
+            raise TypeError("Packs.to needs tensors: use batchline.torch.DataLoader to get them")
+        return Packs(*(field.to(device, non_blocking=non_blocking) for field in self))
 
 
 class Packed(Source):
@@ -40,6 +48,8 @@ class Packed(Source):
     Args:
         documents: A `Ragged`, a list of lists of ids, or one flat array, which may be mapped.
         length: Tokens in a row.
+        labels: In the form of `documents`, and not shifted: for each token its own id, or -100 if
+            predicting it should add no loss. `targets` are then taken from these.
         split: True keeps the order, and continues a document in the next row, so only the last row
             is padded. False keeps documents whole, and packs them by best fit, longest first.
         pad_value: What fills the rest of a row's `values`.
@@ -56,32 +66,38 @@ class Packed(Source):
     It packs once: `len()` is fixed, and a loader shuffles rows, not the documents within them.
     """
 
+    _labels: tuple[Buffer, Indices] | None = None  # with each document's start
+
     def __init__(
         self,
         documents: Any,
         length: int,
         *,
+        labels: Any = None,
         split: bool = True,
         pad_value: int = 0,
         end_token: int | None = None,
     ) -> None:
         self.length = whole_number("length", length)
         self.pad_value = whole_number("pad_value", pad_value, minimum=-(1 << 63))
-        self._tokens, starts, sizes = _documents(documents, end_token)
+        self._tokens, starts, sizes = _documents("documents", documents, end_token)
         if not split and (sizes > length).any():
             number = int((sizes > length).argmax())
             raise ValueError(
                 f"document {number} has {sizes[number]:,} tokens, too many for length={length}. "
                 f"Use split=True, or cut documents short with Ragged(..., max_length={length})."
             )
-        starts, sizes = starts[sizes > 0], sizes[sizes > 0]
+        kept = np.flatnonzero(sizes)
         # Think of the rows as one long line. Each document lies there from its begin to its end.
         if split:
-            self._ends = np.cumsum(sizes, dtype=np.int64)
+            self._ends = np.cumsum(sizes[kept], dtype=np.int64)
         else:
-            order, self._ends = _fitted(sizes, self.length)
-            starts, sizes = starts[order], sizes[order]
-        self._starts, self._begins = starts, self._ends - sizes
+            order, self._ends = _fitted(sizes[kept], self.length)
+            kept = kept[order]
+        self._starts, self._begins = starts[kept], self._ends - sizes[kept]
+        if labels is not None:
+            ids, places = _labels_for(labels, starts, sizes, is_flat=end_token is not None)
+            self._labels = ids, places[kept]
         self._size = -(-int(self._ends.max(initial=0)) // self.length)
 
     def __len__(self) -> int:
@@ -111,7 +127,9 @@ class Packed(Source):
 
         shape, tokens = (len(lefts), self.length), self._tokens.store
         values = fill_spans(tokens, starts, sizes, places, shape, self.pad_value)
-        targets = fill_spans(tokens, starts + 1, sizes - finished, places, shape, IGNORED)
+        labels, label_starts = self._labels or (self._tokens, self._starts)
+        successors = label_starts[documents] + cut + 1
+        targets = fill_spans(labels.store, successors, sizes - finished, places, shape, IGNORED)
         ramp = Store([np.arange(self.length, dtype=np.int64)])
         positions = fill_spans(ramp, np.zeros_like(starts), sizes, places, shape, 0)
         numbers = Store([np.repeat(ranks + 1, sizes)])
@@ -131,13 +149,13 @@ class Packed(Source):
         return Work.GATHER
 
 
-def _documents(documents: Any, end_token: int | None) -> tuple[Buffer, Indices, Indices]:
+def _documents(name: str, documents: Any, end_token: int | None) -> tuple[Buffer, Indices, Indices]:
     """The tokens, with each document's start and size."""
     if hasattr(documents, "to_pylist"):  # from Arrow, whose items are boxed
         documents = np.asarray(documents)
     if _is_nested(documents):
         documents = Ragged(documents)
-    tokens = as_ids("documents", steps_of("documents", documents))
+    tokens = as_ids(name, steps_of(name, documents))
     if isinstance(documents, Ragged):
         if end_token is not None:
             raise ValueError("end_token divides one flat array, but these are documents already")
@@ -155,6 +173,29 @@ def _documents(documents: Any, end_token: int | None) -> tuple[Buffer, Indices, 
             )
     offsets = np.concatenate([*bounds, [len(tokens)]])
     return tokens, offsets[:-1], np.diff(offsets)
+
+
+def _labels_for(
+    labels: Any, starts: Indices, sizes: Indices, is_flat: bool
+) -> tuple[Buffer, Indices]:
+    """The labels of documents with these starts and sizes, and where each one's begin."""
+    ids, places, counts = _documents("labels", labels, None)
+    if is_flat and len(counts) == 1:  # they are divided where the tokens are
+        if counts[0] != sizes.sum():
+            raise ValueError(f"there are {sizes.sum():,} tokens, but {counts[0]:,} labels")
+        return ids, places[0] + starts
+    if len(counts) != len(sizes):
+        raise ValueError(
+            f"there are {len(sizes):,} documents, but labels for {len(counts):,}. Give labels in "
+            "the form of the documents."
+        )
+    if (counts != sizes).any():
+        number = int((counts != sizes).argmax())
+        raise ValueError(
+            f"document {number} has {sizes[number]:,} tokens, but {counts[number]:,} labels. Give "
+            "each token a label, -100 for no loss, and both columns the same max_length."
+        )
+    return ids, places
 
 
 def _is_nested(documents: Any) -> bool:

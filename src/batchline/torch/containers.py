@@ -12,6 +12,7 @@ from typing import Any
 from torch.utils.data._utils import pin_memory as stock
 
 from batchline.introspection import attributes_of
+from batchline.sources.packed import Packs
 from batchline.structure import Padded, children, rebuild
 
 _FLAT = str, bytes, bytearray, memoryview, array.array, UserString  # sequences with no objects
@@ -38,6 +39,8 @@ def mapped(function: Callable[[Any], Any], method: str, value: Any) -> Any:
     if type(value) is Padded and method == "to":
         values, mask = mapped(function, method, (value.values, value.mask))
         return Padded(values, value.lengths, mask)
+    if type(value) is Packs:  # its own `to` would move each field alone, and unpinned
+        return Packs(*mapped(function, method, tuple(value)))
     # Not `has`: a mapping's __getattr__ may make up a key.
     if callable(getattr(type(value), method, None) or attributes_of(value).get(method)):
         return function(value)

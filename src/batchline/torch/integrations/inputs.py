@@ -11,9 +11,38 @@ from transformers import BatchEncoding
 
 from batchline.errors import warn
 from batchline.seeding import rng
-from batchline.structure import Padded
+from batchline.sources.packed import Packs
+from batchline.sources.series import IGNORED
+from batchline.structure import Padded, to_tensors
+from batchline.torch.integrations.packing import BOUNDARIES, packed_inputs, suited_to
 
-_IGNORED_LABEL = -100
+
+def model_inputs(batch: Any, *, model: Any = None) -> dict[str, Any]:
+    """A batch as the keyword arguments of a transformers model. It can be a `batch_transform`.
+
+    A dict's padded columns become their values, with an `attention_mask` and with -100 in the
+    padding of `labels`. Columns of text are left out. A lone `Padded` is the `input_ids`.
+
+    `Packs` are for causal language models. They become `input_ids`, `labels` and the arguments that
+    keep each document from attending to the others.
+
+    Args:
+        batch: `Packs`, `Padded` or a dict of columns.
+        model: The model that `Packs` are for, on their device. It is tried once on eight tokens,
+            and gets the arguments under which it keeps documents apart. Without it, they are those
+            for a model that finds documents by their positions, as Llama and GPT-2 do.
+
+    Raises:
+        ValueError: If nothing keeps `model`'s documents apart.
+
+    Examples:
+        >>> from batchline import Packed
+        >>> inputs = model_inputs(Packed([[1, 2, 3], [4, 5]], 6).take([0]))
+        >>> inputs["labels"].tolist(), inputs["position_ids"].tolist()
+        ([[-100, 2, 3, -100, 5, -100]], [[0, 1, 2, 0, 1, 0]])
+    """
+    inputs = _arguments(to_tensors(batch), wants=lambda name: True)
+    return inputs if model is None else suited_to(model, inputs)
 
 
 class TokenizerPadding(NamedTuple):
@@ -45,37 +74,52 @@ class ModelInputs:
         return self._arguments(self.transform(batch))
 
     def _arguments(self, batch: Any) -> dict[str, Any]:
-        if not isinstance(batch, Mapping):
-            raise TypeError(
-                f"the Trainer needs a dict of the model's arguments, not a {type(batch).__name__}. "
-                "Name the columns, as in Table({'input_ids': ...}), or pass a batch_transform that "
-                "returns a dict in loader_options."
-            )
-        if self.padding is not None:
+        if self.padding is not None and isinstance(batch, Mapping):
             batch = _as_tokenizer_would(batch, self.padding)
-        inputs: dict[str, Any] = {}
-        masks: dict[str, Any] = {}
-        for name, column in batch.items():
-            if isinstance(column, list) or not self._wants(name):  # a list holds strings
-                continue
-            if name in ("label", "label_ids", "labels"):
-                inputs["labels"] = _labels(column)
-            elif not isinstance(column, Padded):
-                inputs[name] = column
-            elif name.endswith("attention_mask"):
-                inputs[name] = column.values.masked_fill(column.padding_mask, 0)
-            else:
-                inputs[name] = column.values
-                prefix = "decoder_" if name.startswith("decoder_") else ""
-                if name == f"{prefix}input_ids" or f"{prefix}input_ids" not in batch:
-                    masks.setdefault(f"{prefix}attention_mask", column.mask)
-        for name, mask in masks.items():
-            if self._wants(name):
-                inputs.setdefault(name, mask.long())
-        return inputs
+        return _arguments(batch, self._wants)
 
     def _wants(self, name: str) -> bool:
-        return self.wanted is None or name in self.wanted
+        return self.wanted is None or name in self.wanted or name in BOUNDARIES
+
+
+def _arguments(batch: Any, wants: Callable[[str], bool]) -> dict[str, Any]:
+    if isinstance(batch, Packs):
+        return packed_inputs(batch)
+    if isinstance(batch, Padded):
+        batch = {"input_ids": batch}
+    if not isinstance(batch, Mapping):
+        raise TypeError(
+            f"a transformers model needs a dict of its arguments, not a {type(batch).__name__}. "
+            "Name the columns, as in Table({'input_ids': ...}), or return a dict from a "
+            "batch_transform."
+        )
+    inputs: dict[str, Any] = {}
+    masks: dict[str, Any] = {}
+    for name, column in batch.items():
+        if isinstance(column, Packs):
+            raise TypeError(
+                f"column {name!r} is packed. Use the Packed itself as the dataset, outside any "
+                "Table, and give it the labels: Packed(documents, length, labels=labels)."
+            )
+        if isinstance(column, list) or not wants(name):  # a list holds strings
+            continue
+        if name.endswith("_ids"):
+            column = _widened(column)
+        if name in ("label", "label_ids", "labels"):
+            inputs["labels"] = _labels(column)
+        elif not isinstance(column, Padded):
+            inputs[name] = column
+        elif name.endswith("attention_mask"):
+            inputs[name] = column.values.masked_fill(column.padding_mask, 0)
+        else:
+            inputs[name] = column.values
+            prefix = "decoder_" if name.startswith("decoder_") else ""
+            if name == f"{prefix}input_ids" or f"{prefix}input_ids" not in batch:
+                masks.setdefault(f"{prefix}attention_mask", column.mask)
+    for name, mask in masks.items():
+        if wants(name):
+            inputs.setdefault(name, mask.long())
+    return inputs
 
 
 def _labels(column: Any) -> torch.Tensor:
@@ -84,7 +128,7 @@ def _labels(column: Any) -> torch.Tensor:
     if not isinstance(column, Padded):
         return values
     padding = column.padding_mask.view(*column.mask.shape, *[1] * (values.ndim - 2))
-    return values.masked_fill(padding, _IGNORED_LABEL)
+    return values.masked_fill(padding, IGNORED)
 
 
 def _as_tokenizer_would(batch: Mapping[str, Any], padding: TokenizerPadding) -> dict[str, Any]:

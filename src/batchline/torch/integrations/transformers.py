@@ -15,6 +15,7 @@ from batchline.errors import warn
 from batchline.torch.backend import collate
 from batchline.torch.integrations.accelerate import Prepared, prepare
 from batchline.torch.integrations.inputs import Inherited, ModelInputs, TokenizerPadding
+from batchline.torch.integrations.packing import suited_to
 from batchline.torch.integrations.resuming import Resume, save_position, saved_position
 from batchline.torch.integrations.versions import ACCELERATE, TRANSFORMERS
 from batchline.torch.loader import DataLoader, is_ours
@@ -23,6 +24,7 @@ _ORDERS = {"shuffle", "sampler", "batch_sampler"}
 _HOOKS = (
     "Trainer._get_collator_with_removed_columns",
     "Trainer._get_dataloader",
+    "Trainer._prepare_inputs",
     "Trainer._remove_unused_columns",
     "Trainer._save_rng_state",
 )
@@ -41,7 +43,8 @@ class Trainer(transformers.Trainer):
     A batchline source needs no `data_collator`. Its batch, a dict, is gathered in one call and
     passed to the model: padded columns as their values, with an `attention_mask` and with -100 in
     the labels' padding, and `label` as `labels`. A `processing_class` does not change that, and
-    lends its padding only to an `input_ids` that has the default, zeros on the right.
+    lends its padding only to an `input_ids` that has the default, zeros on the right. A `Packed`
+    is passed as by `model_inputs` with this model.
 
     Args:
         loader_options: Arguments for the training `DataLoader`, such as `batch_sampler`,
@@ -122,6 +125,9 @@ class Trainer(transformers.Trainer):
         if (token := getattr(tokenizer, "pad_token_id", None)) is not None:
             padding = TokenizerPadding(token, tokenizer.padding_side)
         return ModelInputs(given.get("batch_transform"), wanted, padding)
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return suited_to(self.model, super()._prepare_inputs(inputs))
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         """As the stock Trainer's. A resume seeks to the checkpoint's step."""

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, repeat
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
@@ -138,8 +138,16 @@ class Vocabulary:
             raise _unseen(error.args[0], f" (in sequence {number})") from None
         return Ragged.from_flat(ids, offsets, **options)
 
-    def ids(self, labels: Iterable[Token | None], missing: int = -100) -> Indices:
-        """One flat list of tokens or labels as an int64 array. None and NaN become `missing`."""
+    def ids(
+        self, labels: Iterable[Token | None], missing: int | Literal["unknown"] = -100
+    ) -> Indices:
+        """One flat list of tokens or labels as an int64 array.
+
+        Args:
+            missing: The id of None and NaN. The default is one that torch's losses ignore. For a
+                model's input, "unknown" gives them the id of the `unknown` token.
+        """
+        missing = self._missing_id(missing)
         items = _listed("labels", labels)
         ids = np.fromiter(map(self._ids.get, items, repeat(-1)), np.int64, len(items))
         for row in np.flatnonzero(ids < 0).tolist():
@@ -210,6 +218,21 @@ class Vocabulary:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self):,} tokens, unknown={self._unknown!r}>"
+
+    def _missing_id(self, missing: int | str) -> int:
+        if not isinstance(missing, str):
+            return missing
+        if missing != "unknown":
+            raise ValueError(
+                f"missing must be an id or 'unknown', not {missing!r}. For that token's id, pass "
+                f"missing=vocabulary[{missing!r}]."
+            )
+        if self._unknown is None:
+            raise ValueError(
+                "missing='unknown' needs a vocabulary that has such a token: make it with "
+                "unknown='<unk>'"
+            )
+        return self._ids[self._unknown]
 
     def _look_up(self, tokens: Iterable[Token]) -> Iterator[int]:
         if self._unknown is None:

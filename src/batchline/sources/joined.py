@@ -116,7 +116,7 @@ def _fused(bases: Sequence[Any], singly: bool) -> Source | None:
             _chained([base._values for base in bases]),
             [offsets for base in bases for offsets in base._offsets],
         )
-        whole._fill, whole._limit, whole._left = first._fill, first._limit, first._left
+        whole._fill, whole._limit, whole._left, whole._multiple = _padding(first)
         return whole
     if type(first) is Table:
         columns = {name: join([b._columns[name] for b in bases], singly) for name in first._columns}
@@ -134,12 +134,16 @@ def _kind(source: Any) -> tuple[Any, ...]:
     if type(source) is Strings:
         return Strings, source.binary
     if type(source) is Ragged:
-        return Ragged, _storage(source._values), source._fill, source._limit, source._left
+        return Ragged, _storage(source._values), _padding(source)
     if type(source) is Table:
         return Table, type(source._form), set(source._columns)
     if type(source) is Stacked:
         return Stacked, source.container, list(source.columns)
     return ()
+
+
+def _padding(source: Ragged) -> tuple[bytes, int, bool, int]:
+    return source._fill, source._limit, source._left, source._multiple
 
 
 def _storage(buffer: Buffer) -> tuple[Any, ...]:

@@ -1,23 +1,30 @@
 """Sequences of varying length, padded as they are batched."""
 
-import contextlib
 import copy
 import operator
 import sys
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from batchline.errors import annotate, whole_number
+from batchline.errors import whole_number
 from batchline.kernels import Array, Gather, Indices, Sequences, Store
 from batchline.sources.base import Source, Work, of_rows, reads_like, selected_rows
 from batchline.sources.buffer import Buffer, encode_item
-from batchline.sources.exact import check_exact, exact_array
+from batchline.sources.exact import exact_array
+from batchline.sources.flattening import (
+    cast_steps,
+    checked_offsets,
+    concatenate,
+    is_torch_dtype,
+    offsets_of,
+    plain,
+)
+from batchline.sources.layout import Path
 from batchline.sources.mapped import by_reference
 from batchline.structure import Padded
-from batchline.tensors import are_tensors, is_plain_tensor, is_tensor, loaded_torch
+from batchline.tensors import is_tensor, loaded_torch
 
 Side = Literal["right", "left"]
 
@@ -33,12 +40,15 @@ class Ragged(Source):
             Python floats.
         max_length: Keep only the first `max_length` steps of each row.
         side: Where the padding goes.
+        pad_to_multiple_of: Round a batch's width up to a multiple of this, even past `max_length`.
 
     Examples:
         >>> batch = Ragged([[1, 2, 3], [4]]).take([0, 1])
         >>> batch.values.tolist(), batch.lengths.tolist()
         ([[1, 2, 3], [4, 0, 0]], [3, 1])
     """
+
+    _multiple = 1  # in pickles of the first release
 
     def __init__(
         self,
@@ -48,15 +58,16 @@ class Ragged(Source):
         dtype: Any = None,
         max_length: int | None = None,
         side: Side = "right",
+        pad_to_multiple_of: int = 1,
     ) -> None:
         rows = list(sequences)
-        offsets = _offsets_of(rows)
-        values = _concatenate(rows, offsets)
+        offsets = offsets_of(rows)
+        values = concatenate(rows, offsets)
         if is_tensor(values):
-            values = _plain(values)
+            values = plain(values)
         if dtype is not None:
-            values = _cast(values, dtype, offsets)
-        self._set_up(Buffer([values]), [offsets], pad_value, max_length, side)
+            values = cast_steps(values, dtype, offsets)
+        self._set_up(Buffer([values]), [offsets], pad_value, max_length, side, pad_to_multiple_of)
 
     @classmethod
     def from_flat(
@@ -68,21 +79,23 @@ class Ragged(Source):
         dtype: Any = None,
         max_length: int | None = None,
         side: Side = "right",
+        pad_to_multiple_of: int = 1,
     ) -> Self:
         """Sequences whose row `i` is `values[offsets[i] : offsets[i + 1]]`.
 
         `values` may be memory-mapped. It is copied only for a `dtype` that could lose information.
         The options are those of `Ragged`.
         """
-        values = _plain(values) if is_tensor(values) else exact_array(values)
+        values = plain(values) if is_tensor(values) else exact_array(values)
         if values.ndim == 0:
             raise ValueError("values must be an array of steps, not a single number")
-        offsets = _checked_offsets(offsets, len(values))
+        offsets = checked_offsets(offsets, len(values))
         if dtype is not None and (
-            is_tensor(values) or _is_torch_dtype(dtype) or not np.can_cast(values.dtype, dtype)
+            is_tensor(values) or is_torch_dtype(dtype) or not np.can_cast(values.dtype, dtype)
         ):
-            values, dtype = _cast(values, dtype, offsets), None
-        return cls._from_chunks(Buffer([values], dtype), [offsets], pad_value, max_length, side)
+            values, dtype = cast_steps(values, dtype, offsets), None
+        padding = pad_value, max_length, side, pad_to_multiple_of
+        return cls._from_chunks(Buffer([values], dtype), [offsets], *padding)
 
     @classmethod
     def _from_chunks(
@@ -92,14 +105,21 @@ class Ragged(Source):
         pad_value: Any = 0,
         max_length: int | None = None,
         side: Side = "right",
+        pad_to_multiple_of: int = 1,
     ) -> Self:
         """Sequences with one array of offsets for each chunk of `values`. Reads neither."""
         self = cls.__new__(cls)
-        self._set_up(values, offsets, pad_value, max_length, side)
+        self._set_up(values, offsets, pad_value, max_length, side, pad_to_multiple_of)
         return self
 
     def _set_up(
-        self, values: Buffer, offsets: list[Array], pad_value: Any, max_length: Any, side: Side
+        self,
+        values: Buffer,
+        offsets: list[Array],
+        pad_value: Any,
+        max_length: Any,
+        side: Side,
+        multiple: Any,
     ) -> None:
         if side not in ("right", "left"):
             raise ValueError(f"side must be 'right' or 'left', not {side!r}")
@@ -115,6 +135,7 @@ class Ragged(Source):
         limit = sys.maxsize if max_length is None else whole_number("max_length", max_length)
         self._limit = min(limit, sys.maxsize)
         self._left = side == "left"
+        self._multiple = whole_number("pad_to_multiple_of", multiple)
 
     def __len__(self) -> int:
         return len(self._sequences if self._rows is None else self._rows)
@@ -127,8 +148,8 @@ class Ragged(Source):
     def take(self, indices: Indices) -> Padded:
         if self._rows is not None:
             indices = self._stored_rows(indices)
-        pad = self._pad_and_cast if self._casts else self._sequences.pad
-        values, lengths, mask = pad(indices, self._fill, self._limit, self._left)
+        pad = self._pad_and_cast if self._casts else self._pad
+        values, lengths, mask = pad(indices, self._fill)
         if self._values.tensor_dtype is not None:
             from_numpy = loaded_torch().from_numpy
             lengths, mask = from_numpy(lengths), from_numpy(mask)
@@ -150,16 +171,32 @@ class Ragged(Source):
         return f"<{type(self).__name__} of {len(self):,} rows, {self._values.dtype}>"
 
     def _gather(self, tensors: bool) -> Gather | None:
-        if (finish := self._values.finisher(tensors)) is None or self._casts:
+        if (finish := self._values.finisher(tensors)) is None or self._casts or self._multiple > 1:
             return None
         rest = loaded_torch().from_numpy if tensors or self._values.tensor_dtype else None
         settings = self._fill, self._limit, self._left
         return of_rows(Gather.padded(self._sequences, *settings, finish, rest, Padded), self._rows)
 
-    def _pad_and_cast(self, indices: Any, fill: bytes, limit: int, left: bool) -> tuple[Any, ...]:
+    def _pad(self, indices: Any, fill: bytes) -> tuple[Any, ...]:
+        """The values, lengths and mask of these stored rows."""
+        if self._multiple == 1:
+            return self._sequences.pad(indices, fill, self._limit, self._left)
+        starts, lengths = self._sequences.spans(indices)
+        np.minimum(lengths, self._limit, out=lengths)
+        count, longest, steps = len(lengths), int(lengths.max(initial=0)), self._values
+        width = longest + -longest % self._multiple
+        values = np.full(
+            (count * width, *steps.row_shape), np.frombuffer(fill, steps.gathered_dtype)[0]
+        )
+        places = np.arange(count) * width + (width - lengths if self._left else 0)
+        steps.store.copy_spans(starts, lengths, places, values)
+        mask = np.arange(width)[:: -1 if self._left else 1] < lengths[:, None]
+        return values.reshape(count, width, *steps.row_shape), lengths, mask
+
+    def _pad_and_cast(self, indices: Any, fill: bytes) -> tuple[Any, ...]:
         """Fills after the cast, since the stored dtype may not hold the pad value."""
         zero = bytes(self._values.gathered_dtype.itemsize)
-        values, lengths, mask = self._sequences.pad(indices, zero, limit, left)
+        values, lengths, mask = self._pad(indices, zero)
         values = values.astype(self._values.dtype)
         values[~mask] = np.frombuffer(fill, values.dtype)[0]
         return values, lengths, mask
@@ -171,6 +208,14 @@ class Ragged(Source):
 
     def _stored_rows(self, indices: Any) -> Any:
         return indices if self._rows is None else Store([self._rows]).take(indices)
+
+    def _layout(self, path: Path) -> dict[str, Any]:
+        fill = self._values.finish(np.frombuffer(self._fill, self._values.dtype).copy())
+        options = {"pad_value": fill.item(), "side": "left" if self._left else "right"}
+        return options | ({"pad_to_multiple_of": self._multiple} if self._multiple > 1 else {})
+
+    def _origin(self) -> Indices | None:
+        return self._rows
 
     def _work(self) -> Work:
         return Work.GATHER
@@ -186,140 +231,3 @@ class Ragged(Source):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._sequences = Sequences(self._values.store, self._offsets)
-
-
-def pad_rows(rows: list[Any], pad_value: Any) -> Padded:
-    """`rows` as one batch. Tensors keep their device and their place in an autograd graph."""
-    offsets = _offsets_of(rows)
-    steps = _concatenate(rows, offsets)
-    everything = np.arange(len(rows))
-    if not is_tensor(steps) or (is_plain_tensor(steps) and steps.is_cpu):
-        return Ragged._from_chunks(Buffer([steps]), [offsets], pad_value).take(everything)
-    torch = loaded_torch()
-    encode_item("pad_value", pad_value, steps.dtype)
-    # Pad the steps' numbers instead, with the number of one more step that holds the pad value.
-    numbers = Buffer([torch.arange(len(steps), device="cpu")])
-    batch = Ragged._from_chunks(numbers, [offsets], len(steps)).take(everything).to(steps.device)
-    steps = torch.cat([steps, steps.new_full((1, *steps.shape[1:]), pad_value)])
-    return batch._replace(values=steps[batch.values])
-
-
-def _offsets_of(rows: Sequence[Any]) -> Indices:
-    try:  # len() of a tensor takes several times as long as its shape
-        sizes = [row.shape[0] for row in rows] if are_tensors(rows) else map(len, rows)
-        lengths = np.fromiter(sizes, np.int64, len(rows))
-    except (IndexError, TypeError):
-        for number, row in enumerate(rows):
-            if not hasattr(row, "__len__") or getattr(row, "ndim", 1) == 0:
-                raise TypeError(f"row {number} is not a sequence: {row!r:.60}") from None
-        raise
-    offsets = np.zeros(len(rows) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
-    return offsets
-
-
-def _concatenate(rows: list[Any], offsets: Indices) -> Any:
-    """The steps of all rows, in one array or tensor. Empty rows have no say in dtype or shape."""
-    if all(type(row) in (list, tuple) for row in rows):  # many times faster than an array a row
-        with contextlib.suppress(ValueError):  # the loop below finds the row at fault
-            values = np.array(list(chain.from_iterable(rows)), None if offsets[-1] else np.int64)
-            if values.dtype.kind in "biufc":
-                check_exact(rows, values)
-                return values
-    numbers = np.flatnonzero(np.diff(offsets)).tolist() or [
-        max(range(len(rows)), key=lambda number: getattr(rows[number], "ndim", 0))
-    ]
-    parts = [rows[number] for number in numbers]
-    if not (tensors := are_tensors(parts)):
-        parts = list(map(_as_steps, parts, numbers))
-    try:
-        values = loaded_torch().cat(parts) if tensors else np.concatenate(parts)
-    except (RuntimeError, ValueError):
-        for number, part in zip(numbers, parts, strict=True):
-            if part.shape[1:] != parts[0].shape[1:]:
-                raise ValueError(
-                    f"row {number} has shape {tuple(part.shape)}, but row {numbers[0]} has "
-                    f"{tuple(parts[0].shape)}. Only the first axis may vary: put time first."
-                ) from None
-        raise
-    check_exact(rows, values)
-    return values
-
-
-def _as_steps(row: Any, number: int) -> Array:
-    try:
-        steps = exact_array(row)
-    except (TypeError, ValueError) as error:
-        if isinstance(row, list | tuple):
-            raise ValueError(f"the steps of row {number} differ in shape") from None
-        annotate(error, f"(in sequence {number})")
-        raise
-    if steps.dtype.kind in "VmM":
-        raise TypeError(f"row {number} is {steps.dtype}, which cannot be padded: use .astype()")
-    if steps.dtype.kind not in "biufc":
-        raise TypeError(
-            f"row {number} is not made of numbers: {row!r:.60}. Turn words into ids with a "
-            "Vocabulary, and replace missing values."
-        )
-    return steps
-
-
-def _plain(tensor: Any) -> Any:
-    if not (is_plain_tensor(tensor) and tensor.is_cpu):
-        raise TypeError(
-            "Ragged holds dense CPU tensors that need no gradient. Call .detach().cpu() on them, "
-            "or pad with PadCollate."
-        )
-    return tensor
-
-
-def _is_torch_dtype(dtype: Any) -> bool:
-    return loaded_torch() is not None and isinstance(dtype, loaded_torch().dtype)
-
-
-def _cast(values: Any, dtype: Any, offsets: Array) -> Any:
-    """`values` as `dtype`, a NumPy or torch one. Floats may round; nothing else may change."""
-    if is_tensor(values) or _is_torch_dtype(dtype):
-        library = loaded_torch()
-        if not _is_torch_dtype(dtype):
-            dtype = library.from_numpy(np.empty(0, dtype)).dtype
-        values = library.as_tensor(values, device="cpu")
-        cast, inexact = values.to(dtype), dtype.is_floating_point or dtype.is_complex
-    else:
-        library = np
-        with np.errstate(invalid="ignore", over="ignore"):
-            cast = values.astype(dtype, copy=False)
-        inexact = cast.dtype.kind in "fc"
-    if cast is values:
-        return values
-    if inexact:
-        changed = np.asarray(library.isfinite(cast) != library.isfinite(values))
-    elif library is np:
-        changed = cast != values
-    else:
-        changed = (
-            cast.numpy() != (values.double() if values.is_floating_point() else values).numpy()
-        )
-    if changed.any():
-        place = tuple(np.argwhere(changed)[0])
-        row = np.searchsorted(offsets, place[0], side="right") - 1
-        raise ValueError(
-            f"row {row} holds {values[place].item()}, which {cast.dtype} cannot. Use a wider dtype."
-        )
-    return cast
-
-
-def _checked_offsets(given: Any, size: int) -> Array:
-    offsets = np.asarray(given).copy() if is_tensor(given) else np.asanyarray(given)
-    if offsets.ndim != 1 or not offsets.size or offsets.dtype.kind not in "iu":
-        raise ValueError("offsets must be a flat array of integers, one more than there are rows")
-    if offsets.dtype not in (np.int32, np.int64):
-        offsets = offsets.astype(np.int64)
-    bad = (offsets[1:] < offsets[:-1]) | (offsets[1:] > size) | (offsets[:-1] < 0)
-    if bad.any():
-        row = int(bad.argmax())
-        raise ValueError(
-            f"row {row} has bad offsets: {offsets[row]} to {offsets[row + 1]}, in {size} values. "
-            "Offsets must never fall, and must stay within the values."
-        )
-    return offsets

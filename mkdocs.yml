@@ -7,30 +7,43 @@ validation:
   omitted_files: warn
 nav:
   - index.md
-  - installing.md
-  - getting-started.md
-  - migrating.md
-  - no-edit.md
-  - vectorize.md
-  - sequences.md
-  - samplers.md
-  - workers.md
-  - reproducibility.md
-  - distributed.md
-  - files.md
-  - file-reference.md
-  - images.md
-  - language-models.md
-  - time-series.md
-  - readers.md
-  - trainers.md
-  - gpu.md
-  - ray.md
-  - tuning.md
-  - performance.md
-  - architecture.md
-  - batch-programs.md
-  - api.md
+  - Speed up my code:
+      - migrating.md
+      - no-edit.md
+      - vectorize.md
+      - performance.md
+      - tuning.md
+  - Recipes:
+      - recipes/chat.md
+      - recipes/tagging.md
+      - recipes/tabular.md
+      - recipes/forecasting.md
+      - recipes/speech.md
+      - recipes/segmentation.md
+      - recipes/bad-batch.md
+  - Guides:
+      - getting-started.md
+      - files.md
+      - preparing.md
+      - readers.md
+      - sequences.md
+      - language-models.md
+      - time-series.md
+      - images.md
+      - samplers.md
+      - reproducibility.md
+      - workers.md
+      - gpu.md
+      - distributed.md
+      - trainers.md
+      - ray.md
+  - Reference:
+      - api.md
+      - file-reference.md
+      - installing.md
+  - Contributing:
+      - architecture.md
+      - batch-programs.md
 plugins:
   - search
   - mkdocstrings:

@@ -84,6 +84,15 @@ def test_missing_labels(labels):
     assert vocabulary.tokens == ("?", "y", "x")
     assert_same(vocabulary.ids(labels), np.array([1, -100, 2, 1]))
     assert vocabulary.ids(labels, missing=-1)[1] == -1
+    assert vocabulary.ids(labels, missing="unknown").tolist() == [1, 0, 2, 1]
+
+
+def test_missing_labels_need_an_unknown_token_to_become():
+    assert Vocabulary([7, 8, 0], unknown=0).ids([None, 7], missing="unknown").tolist() == [2, 0]
+    with pytest.raises(ValueError, match="make it with unknown="):
+        Vocabulary(["a"]).ids(["a"], missing="unknown")
+    with pytest.raises(ValueError, match=r"missing=vocabulary\['a'\]"):
+        Vocabulary(["a"]).ids([None], missing="a")
 
 
 @pytest.mark.parametrize("kind", [np.array, torch.tensor, list])

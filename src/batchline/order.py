@@ -91,6 +91,10 @@ class Order(ABC):
         """As `plan`, for an epoch that is really run."""
         return self.plan(seed, at)
 
+    def recall(self, seed: int, epoch: int) -> Plan:
+        """As `plan`, for an epoch that may be long past or far off. It leaves no trace."""
+        return self.plan(seed, Position(epoch))
+
     def can_look_ahead(self) -> bool:
         """Whether the next epoch's `plan` may be asked for while this one runs."""
         return True

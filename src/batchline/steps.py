@@ -46,6 +46,14 @@ class Task(NamedTuple):
     cursor: int | None = 0
     digest: str | None = None
 
+    def step(self, epoch: int) -> Step:
+        """What the user is told of it."""
+        indices: Any = None
+        if self.keys is not None:
+            rows = as_rows(self.keys)
+            indices = key_list(self.keys) if rows is None else rows.copy()
+        return Step(epoch, self.number, indices, self.num_real)
+
 
 class Shard(NamedTuple):
     """One process's place among those that share an epoch."""

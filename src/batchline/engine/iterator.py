@@ -11,7 +11,7 @@ from batchline.engine.options import LoaderOptions
 from batchline.engine.progress import Claim, Progress
 from batchline.engine.result import Result
 from batchline.errors import Skipped, name_samples
-from batchline.steps import Step, Task, as_rows, key_list
+from batchline.steps import Task
 
 END = Task(cursor=None)
 """Delivering this ends the epoch."""
@@ -144,11 +144,7 @@ class LoaderIterator:
                 self._count(result.skipped)
         if not self._returns_step:
             return task, batch
-        indices: Any = None
-        if task.keys is not None:
-            rows = as_rows(task.keys)
-            indices = key_list(task.keys) if rows is None else rows.copy()
-        return task, (batch, Step(self._claim.epoch, task.number, indices, task.num_real))
+        return task, (batch, task.step(self._claim.epoch))
 
     def _count(self, skipped: list[Skipped]) -> None:
         errors, limit = self._errors, self._options.max_errors

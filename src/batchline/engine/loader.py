@@ -18,6 +18,7 @@ from batchline.engine.orders import Arrangement, Orders
 from batchline.engine.peeking import first_batch
 from batchline.engine.pool import WorkerPool
 from batchline.engine.progress import Progress
+from batchline.engine.remaking import remade, with_shard
 from batchline.engine.schedule import Schedule, SeededSchedule
 from batchline.engine.spec import Recipe, Spec, Workers
 from batchline.engine.streams import StreamOrder, plain_stream
@@ -29,7 +30,7 @@ from batchline.samplers.bucket import BucketSampler
 from batchline.samplers.foreign import ForeignOrder
 from batchline.sources.base import Work
 from batchline.sources.wrapped import check_sources, fetches_batches, parts_of, settings_of
-from batchline.steps import Batching, Shard
+from batchline.steps import Batching, Shard, Step
 
 
 class _Survey(NamedTuple):
@@ -276,6 +277,23 @@ class Loader:
     def peek(self) -> Any:
         """A batch to look at, made in this process. Moves no position and no random generator."""
         return first_batch(self._freeze_spec(), self._epoch_schedule(), self._progress)
+
+    def remake(
+        self, epoch: int, number: int, *, shard: tuple[int, int] | None = None
+    ) -> tuple[Any, Step]:
+        """Any one batch of a seeded run, with the `Step` that names its rows.
+
+        It is made in this process, with the run's own random numbers, and moves no position and no
+        generator. The dataset and the sampler are taken as they stand now.
+
+        Args:
+            epoch, number: As in `Step`, from 0.
+            shard: The `(rank, world_size)` whose batch it is, if not this loader's.
+        """
+        self._survey()
+        spec = with_shard(self._freeze_spec(sharded=shard is None), shard)
+        self._check_data(spec)
+        return remade(spec, self._progress, epoch, number, self._delivering)
 
     @property
     def errors(self) -> list[Skipped]:

@@ -34,10 +34,12 @@ class Progress:
     Attributes:
         upcoming: Where the next iterator will start.
         resumed: Whether a state has ever been loaded.
+        starts: By epoch, the cursor at which its latest iterator started, unless that was 0.
     """
 
     def __init__(self, *upcoming: Any) -> None:
         self.upcoming, self.resumed = Position(*upcoming), False
+        self.starts: dict[int, int] = {}
         self._claims: weakref.WeakSet[Claim] = weakref.WeakSet()
         self._latest: Claim | None = None
         self._overruled_at: int | None = -1  # the latest claim's cursor when set_epoch came
@@ -47,6 +49,9 @@ class Progress:
             earlier.overtaken_at = earlier.last.cursor
         self._latest, self._overruled_at = Claim(self.upcoming, marks), -1
         self._claims.add(self._latest)
+        self.starts.pop(self.upcoming.epoch, None)
+        if self.upcoming.cursor:
+            self.starts[self.upcoming.epoch] = self.upcoming.cursor
         self.upcoming = Position(self._latest.epoch + 1)
         return self._latest
 

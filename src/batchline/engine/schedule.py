@@ -141,6 +141,19 @@ class SeededSchedule(Schedule):
     def preview(self, spec: Spec, at: Position) -> Agenda:
         return self._agenda(spec, at, spec.order.plan(self._seed, at), spec.recipe.audience.latest)
 
+    def recall(self, spec: Spec, at: Position) -> Agenda | None:
+        """The work from any place in the run, if there is any. The dataset is told that epoch."""
+        audience, told = spec.recipe.audience, self._announcement(spec, at.epoch)
+        if told.key == (latest := audience.latest).key:  # some may have kept their own epoch then
+            held = zip(audience.listeners, latest.epochs, strict=True)
+            has_moved = any(listener.epoch not in (None, epoch) for listener, epoch in held)
+            told = latest._replace(serial=told.serial) if has_moved else latest
+        if not spec.recipe.stream:
+            audience.hear(told)
+        plan = spec.order.recall(self._seed, at.epoch)
+        is_inside = spec.recipe.stream or at.cursor < plan.count
+        return self._agenda(spec, at, plan, told) if is_inside else None
+
     def _following(self, spec: Spec, at: Position) -> Agenda | None:
         if not spec.order.can_look_ahead():
             return None

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from batchline.audience import Audience, listens
+from batchline.audience import Audience, listens, restored
 from batchline.errors import warn
 from batchline.generators import global_generators
 from batchline.introspection import (
@@ -122,6 +122,30 @@ class ForeignOrder(Order):
         listing = self._make_pass(seed, at.epoch)
         if at.cursor and at.marks.get("digest"):  # this is not the sampler that it was loaded with
             _check_digest(at, listing)
+        return listing
+
+    def recall(self, seed: int, epoch: int) -> Listing:
+        history = self._history
+        if history.listing and history.last == (seed, epoch):
+            return history.listing
+        if self.can_look_ahead():
+            return self.plan(seed, Position(epoch))
+        if not (history.whole and self._snapshot().whole):
+            raise ValueError(
+                f"{type(self._sampler).__name__} holds an iterator, so only its latest epoch can "
+                "be made again. Make a loader with a new sampler, and remake the batch with that."
+            )
+        with restored(self.audience), self._undoable() as undo:
+            for epochs in [epoch], range(epoch + 1):  # all, if it remembers the earlier ones
+                undo()
+                for change in history.origin:
+                    change.undo()
+                self._history = _History()
+                for number in epochs:
+                    listing = self._make_pass(seed, number)
+                if not self._history.remembers:
+                    break
+            undo()
         return listing
 
     def _is_listed(self, seed: int, at: Position) -> bool:

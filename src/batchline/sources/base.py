@@ -152,6 +152,11 @@ class Source(ABC):
         parts = split_rows(len(self), fractions, shuffle, seed, stratify, groups, gap)
         if shuffle and groups is None:
             _warn_of_overlap(self)
+        elif groups is None and stratify is None and _has_many_series(self):
+            warn(
+                "These windows come series after series, so this split is by series, not by time. "
+                "Use windows.split_by_time(fractions), or say groups=windows.series."
+            )
         return [self.select(rows) for rows in parts]
 
     def folds(
@@ -201,6 +206,10 @@ class Source(ABC):
         """How many of the following rows share data with a row."""
         return 0
 
+    def _series_numbers(self) -> Indices | None:
+        """Which series each row is from, if its rows are windows."""
+        return None
+
     def _row_settings(self) -> list[str]:
         """How it cuts its data into rows. A state from the middle of an epoch must match."""
         return []
@@ -228,10 +237,18 @@ class Source(ABC):
 
 def _warn_of_overlap(source: Source) -> None:
     if overlap := source._overlap():
+        remedy = f"split(shuffle=False, gap={overlap})"
+        if _has_many_series(source):
+            remedy = "windows.split_by_time(fractions), or groups=windows.series"
         warn(
             "These windows overlap, so a shuffled split leaks the same steps into every part. "
-            f"Use split(shuffle=False, gap={overlap})."
+            f"Use {remedy}."
         )
+
+
+def _has_many_series(source: Source) -> bool:
+    numbers = source._series_numbers()
+    return numbers is not None and bool((numbers != numbers[:1]).any())
 
 
 def gather_of(source: Source, tensors: bool) -> Gather | None:
@@ -340,6 +357,9 @@ class View(Source):
 
     def _overlap(self) -> int:
         return self._source._overlap()
+
+    def _series_numbers(self) -> Indices | None:
+        return None if (numbers := self._source._series_numbers()) is None else numbers[self._rows]
 
     def _row_settings(self) -> list[str]:
         return self._source._row_settings()

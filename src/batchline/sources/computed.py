@@ -106,6 +106,9 @@ class Mapped(Source):
     def _overlap(self) -> int:
         return self._source._overlap()
 
+    def _series_numbers(self) -> Indices | None:
+        return self._source._series_numbers()
+
     def _row_settings(self) -> list[str]:
         return self._source._row_settings()
 

@@ -203,6 +203,12 @@ class Merged(Source):
         first, *rest = (part._layout(path) for part in self._parts)
         return first if all(repr(layout) == repr(first) for layout in rest) else None
 
+    def _series_numbers(self) -> Indices | None:
+        found = [numbers for part in self._parts if (numbers := part._series_numbers()) is not None]
+        if len(found) < len(self._parts):
+            return None
+        return np.concatenate([numbers * len(found) + part for part, numbers in enumerate(found)])
+
     def _overlap(self) -> int:
         return max(part._overlap() for part in self._parts)
 

@@ -184,6 +184,12 @@ class Table(Source):
     def _overlap(self) -> int:
         return max(column._overlap() for column in self._columns.values())
 
+    def _series_numbers(self) -> Indices | None:
+        for column in self._columns.values():
+            if (numbers := column._series_numbers()) is not None:
+                return numbers if self._rows is None else numbers[self._rows]
+        return None
+
     def _row_settings(self) -> list[str]:
         return [text for column in self._columns.values() for text in column._row_settings()]
 

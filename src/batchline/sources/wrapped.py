@@ -214,7 +214,8 @@ def check_sources(dataset: Any, **settings: Any) -> int:
             if overlap and len(rows) < len(dataset.dataset) and (np.diff(rows[:256]) < 0).any():
                 warn(
                     "This is a random part of windows that overlap, as random_split makes, so it "
-                    f"leaks into the other parts. Use split(shuffle=False, gap={overlap})."
+                    f"leaks into the other parts. Use windows.split_by_time(fractions), or for one "
+                    f"series split(shuffle=False, gap={overlap})."
                 )
             return overlap
         case "StackDataset" | "ConcatDataset":

@@ -203,6 +203,12 @@ class Merged(Source):
     def _stored_blocks(self) -> Blocks | None:
         return chained([part._stored_blocks() for part in self._parts], [*map(len, self._parts)])
 
+    def _series_numbers(self) -> Indices | None:
+        found = [numbers for part in self._parts if (numbers := part._series_numbers()) is not None]
+        if len(found) < len(self._parts):
+            return None
+        return np.concatenate([numbers * len(found) + part for part, numbers in enumerate(found)])
+
     def _overlap(self) -> int:
         return max(part._overlap() for part in self._parts)
 

@@ -14,7 +14,7 @@ from batchline.engine.result import Result
 from batchline.engine.spec import Spec
 from batchline.errors import warn
 from batchline.kernels import Indices
-from batchline.ordering.laps import InOrder, typical_size
+from batchline.ordering.laps import InOrder, Spread, typical_size
 from batchline.ranks import ranks_here
 from batchline.samplers.foreign import ForeignOrder
 from batchline.steps import Task, as_rows
@@ -65,7 +65,8 @@ class _Follower:
 
     def __init__(self, blocks: Blocks, remedy: str) -> None:
         self._ahead, self._edges = InOrder(blocks), np.append(0, blocks.counts.cumsum())
-        self._remedy = remedy if blocks.sizes.any() else None
+        is_harmless = not blocks.sizes.any() or Spread.of(blocks).runs == 1  # all would be open
+        self._remedy = None if is_harmless else remedy
         self._open, self._number, self._rows, self._jumps = range(0), 0, 0, 0
 
     def __call__(self, task: Task) -> Task:
@@ -78,8 +79,8 @@ class _Follower:
         self._jumps += np.count_nonzero(np.diff(numbers, prepend=self._number) < 0)
         self._number = numbers.item(-1)
         self._open = range(*self._edges[self._number : self._number + 2])
-        if not self._jumps:
-            hints = [hint.numbers for hint in self._ahead.read(rows)[1]]
+        if not self._jumps and rows.min() >= 0 and rows.max() < self._edges[-1]:
+            hints = [hint.numbers for hint in self._ahead.read(np.sort(rows))[1]]
             return task._replace(expected=np.concatenate(hints)) if hints else task
         if self._remedy and self._jumps >= max(_TELLING_JUMPS, self._rows / _TELLING_JUMPS):
             remedy, self._remedy = self._remedy, None

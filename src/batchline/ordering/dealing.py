@@ -1,20 +1,24 @@
 """Dealing a step's rows so that each rank keeps to its own runs, and so to its own blocks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import chain, count, repeat
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from batchline.kernels import Array, Indices
 from batchline.order import Plan
-from batchline.ordering.laps import MAX_RUNS, Hint, Lap, groups, mirrored
+from batchline.ordering.laps import MAX_RUNS, Hint, Lap, mirrored, stretches
 from batchline.ordering.quotas import Quotas
 from batchline.steps import Batching, Task
 
-_OWN_ROWS, _ALL_ROWS = 1 << 13, 1 << 17  # the most that are planned at a time
+_OWN_ROWS, _ALL_ROWS = 1 << 15, 1 << 17  # the most that are planned at a time
+
+_Steps: TypeAlias = tuple[Indices, Iterable[Sequence[int]], list[Indices | None]]
+"""For each of some steps: one rank's keys, their positions, and the blocks to expect."""
 
 
 class Strand(NamedTuple):
@@ -32,11 +36,12 @@ class Strand(NamedTuple):
 
     def read(self, draws: Indices) -> tuple[Indices, list[Hint]]:
         """As a lap's, in the dataset's numbers."""
-        rows, hints = np.empty_like(draws), []
-        for number, members in groups(draws // self.size):
-            rows[members], more = self.lap(number).read(draws[members] - number * self.size)
-            for place, is_ahead, numbers in more:
-                hints.append(Hint(members.item(place), is_ahead, numbers + self.first_block))
+        rows, hints = np.empty_like(draws), list[Hint]()
+        laps = np.arange(draws[0] // self.size, draws[-1] // self.size + 2)
+        for offset, part in stretches(draws, laps * self.size):
+            before = laps.item(offset) * self.size
+            rows[part], more = self.lap(laps.item(offset)).read(draws[part] - before)
+            hints += (Hint(x.is_ahead, x.draw + before, x.numbers + self.first_block) for x in more)
         return rows + self.first_row, hints
 
 
@@ -54,6 +59,9 @@ class StrandPlan(Plan):
     strands: Sequence[Strand]
 
     def tasks(self, cursor: int, batching: Batching) -> Iterator[Task]:
+        return chain.from_iterable(self._spans(cursor, batching))
+
+    def _spans(self, cursor: int, batching: Batching) -> Iterator[Iterable[Task]]:
         size, shard, stride = batching.size, batching.shard, batching.stride
         strands = [strand._replace(lap=lru_cache(1)(strand.lap)) for strand in self.strands]
         whole_steps_end = self.count - (self.count - cursor) % stride
@@ -61,13 +69,14 @@ class StrandPlan(Plan):
         span = max(min(_OWN_ROWS // size, _ALL_ROWS // stride), 1) * stride
         own = slice(shard.rank * size, (shard.rank + 1) * size)
         for start in range(cursor, whole_steps_end, span):
-            steps = self._steps(strands, start, min(start + span, whole_steps_end), stride, own)
-            for step, (keys, positions, expected) in enumerate(steps):
-                number, stop = -(-start // stride) + step, start + (step + 1) * stride
-                after = stop if stop < end else None
-                yield Task(keys, positions, size, number, after, None, expected)
+            stop = min(start + span, whole_steps_end)
+            keys, positions, expected = self._steps(strands, start, stop, stride, own)
+            cursors = [*range(start + stride, stop, stride), stop if stop < end else None]
+            numbers = count(-(-start // stride))
+            fields = zip(keys, positions, repeat(size), numbers, cursors, repeat(None), expected)
+            yield map(tuple.__new__, repeat(Task), fields)  # so that no Python runs for a step
         if whole_steps_end < end:
-            yield self._last_task(strands, whole_steps_end, batching)
+            yield [self._last_task(strands, whole_steps_end, batching)]
 
     def _last_task(self, strands: list[Strand], start: int, batching: Batching) -> Task:
         """A step that is short of rows. The shard says how many each rank gets, and of filler."""
@@ -75,7 +84,7 @@ class StrandPlan(Plan):
         dealt, real = shard.deal(start, stop)
         before = sum(shard._replace(rank=rank).deal(start, stop)[1] for rank in range(shard.rank))
         own = slice(before, before + real) if real else slice(-1, None)
-        ((keys, positions, expected),) = self._steps(strands, start, stop, stop - start, own)
+        (keys,), (positions,), (expected,) = self._steps(strands, start, stop, stop - start, own)
         filled = [*range(real), *[0] * (len(dealt) - real)]
         number = -(-start // batching.stride)
         return Task(
@@ -84,22 +93,27 @@ class StrandPlan(Plan):
 
     def _steps(
         self, strands: list[Strand], start: int, stop: int, stride: int, own: slice
-    ) -> Iterator[tuple[Indices, list[int], Indices | None]]:
-        """The keys, the positions and the blocks to expect, of the `own` stretch of each step."""
+    ) -> _Steps:
+        """The `own` stretch of each step from `start` to `stop`."""
         sources, draws = self.quotas.draws(self.first + start, self.first + stop)
-        chosen = np.arange(stop - start, dtype=np.int64).reshape(-1, stride)
-        if len(range(stride)[own]) < stride:
-            turns = self._turns(sources, draws).reshape(-1, stride)
-            chosen = chosen[:, :1] + np.sort(np.argsort(turns, kind="stable")[:, own])
-        sources, draws = sources[chosen.ravel()], draws[chosen.ravel()]
+        firsts, size = range(start, stop, stride), len(range(stride)[own])
+        positions: Iterable[Sequence[int]] = map(range, firsts, count(start + stride, stride))
+        if size < stride:
+            ranked = np.argsort(self._turns(sources, draws).reshape(-1, stride), kind="stable")
+            chosen = np.sort(ranked[:, own]) + np.arange(0, stop - start, stride)[:, None]
+            sources, draws = sources.take(chosen.ravel()), draws.take(chosen.ravel())
+            positions = (start + chosen).tolist()
         keys, hints = np.empty_like(draws), defaultdict[int, list[Hint]](list)
-        for source, members in groups(sources):
-            keys[members], more = strands[source].read(draws[members])
+        for source in np.flatnonzero(np.bincount(sources)).tolist():
+            members = np.flatnonzero(sources == source)
+            keys[members], more = strands[source].read(own_draws := draws.take(members))
             for hint in more:
-                place = members.item(hint.place)
-                hints[place // chosen.shape[1]].append(hint._replace(place=place))
-        expected = (_by_urgency(hints[x]) if x in hints else None for x in range(len(chosen)))
-        return zip(keys.reshape(chosen.shape), (start + chosen).tolist(), expected, strict=True)
+                hints[members.item(own_draws.searchsorted(hint.draw)) // size].append(hint)
+        expected: list[Indices | None] = [None] * len(firsts)
+        for step, some in hints.items():
+            some.sort(key=lambda hint: (hint.is_ahead, hint.draw))
+            expected[step] = np.concatenate([hint.numbers for hint in some])
+        return keys.reshape(-1, size), positions, expected
 
     def _turns(self, sources: Indices, draws: Indices) -> Array:
         """What a step's rows are sorted by."""
@@ -112,8 +126,3 @@ class StrandPlan(Plan):
         lots = (draws * (2 * places + 1)[sources]).astype(np.uint32) * np.uint32(0x9E3779B9) >> 28
         turns: Array = (mirrored(draws) & 0xFFF0 | lots.astype(np.uint16)) + staggers[sources]
         return turns
-
-
-def _by_urgency(hints: list[Hint]) -> Indices:
-    hints.sort(key=lambda hint: (hint.is_ahead, hint.place))
-    return np.concatenate([hint.numbers for hint in hints])

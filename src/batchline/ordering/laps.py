@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -18,22 +19,29 @@ _MIRRORED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)],
 
 def mirrored(numbers: Indices) -> Array:
     """The low 16 bits of each, in reverse. Consecutive numbers are spread evenly by this."""
-    spread: Array = _MIRRORED_BYTES[numbers & 255] << 8 | _MIRRORED_BYTES[numbers >> 8 & 255]
+    spread: Array = _mirrors().take(numbers & 0xFFFF)
     return spread
 
 
-def groups(labels: Indices) -> Iterator[tuple[int, Indices]]:
-    """Each label, with the places that have it, both in rising order."""
-    places = np.argsort(labels, kind="stable")
-    for members in np.split(places, np.flatnonzero(np.diff(labels[places])) + 1):
-        yield labels.item(members[0]), members
+@cache
+def _mirrors() -> Array:
+    return (_MIRRORED_BYTES[:, None] | _MIRRORED_BYTES << 8).ravel()
+
+
+def stretches(rising: Indices, cuts: Indices) -> Iterator[tuple[int, slice]]:
+    """For each gap between two `cuts` that holds some of `rising`: its number, and which."""
+    stop = 0
+    while stop < len(rising):
+        number = int(cuts.searchsorted(rising[stop], "right")) - 1
+        start, stop = stop, int(rising.searchsorted(cuts[number + 1]))
+        yield number, slice(start, stop)
 
 
 class Hint(NamedTuple):
-    """Blocks to ask for when the reader comes to `place`, among the draws that it has named."""
+    """Blocks to ask for when the reader comes to a draw. Those that it needs now go first."""
 
-    place: int
     is_ahead: bool
+    draw: int
     numbers: Indices
 
 
@@ -42,35 +50,36 @@ class Lap(ABC):
 
     @abstractmethod
     def read(self, draws: Indices) -> tuple[Indices, list[Hint]]:
-        """The rows of these draws, which count from the lap's start, and rise from call to call."""
+        """The rows of these draws, which count from the lap's start, and only ever rise."""
 
 
-class Shuffled(Lap):
-    """Rows that are all at hand, in any order."""
+class AtHand(Lap):
+    """Rows that need no fetching. With a key, they are shuffled fully."""
 
-    def __init__(self, size: int, key: int) -> None:
+    def __init__(self, size: int, key: int | None) -> None:
         self._size, self._key = size, key
 
     def read(self, draws: Indices) -> tuple[Indices, list[Hint]]:
-        return permute(self._size, self._key, draws), []
+        return draws if self._key is None else permute(self._size, self._key, draws), []
 
 
 class InOrder(Lap):
     """Rows as they are stored. Blocks are fetched as far ahead as `share` of the cache allows."""
 
-    def __init__(self, blocks: Blocks | None, share: float = 1.0) -> None:
-        self._numbers = np.flatnonzero(blocks.counts if blocks else [])
-        self._ends = blocks.counts[self._numbers].cumsum() if blocks else self._numbers
-        self._depth = _depth(blocks, share) if blocks else 0
-        self._told = range(0)
+    def __init__(self, blocks: Blocks, share: float = 1.0) -> None:
+        self._numbers = np.flatnonzero(blocks.counts)
+        self._edges = np.append(0, blocks.counts[self._numbers].cumsum())
+        self._depth, self._told = _depth(blocks, share), range(0)
 
     def read(self, draws: Indices) -> tuple[Indices, list[Hint]]:
         hints = []
-        for block, members in groups(self._ends.searchsorted(draws, "right")):
-            start = self._told.stop if block in self._told else block
-            self._told = range(block, block + self._depth)
+        for block, part in stretches(draws, self._edges):
+            goes_on = block in self._told
+            start = self._told.stop if goes_on else block
+            depth = self._depth if goes_on or not self._told else 2  # it may leap again
+            self._told = range(block, block + depth)
             if len(numbers := self._numbers[start : self._told.stop]):
-                hints.append(Hint(members.item(0), False, numbers))
+                hints.append(Hint(False, draws.item(part.start), numbers))
         return draws, hints
 
 
@@ -136,28 +145,37 @@ class Runs(Lap):
         self._shifts = blocks.counts.cumsum()[self._numbers] - self._edges[1:]  # place to row
 
         turns = np.argsort(mirrored(np.arange(runs) + first % runs))  # the first draw of each run
-        bounds = np.append(0, ((self._edges[-1] - turns + runs - 1) // runs).cumsum())
-        self._starts, self._run_ends = bounds[np.argsort(turns)], set(bounds.tolist())
-        cuts = np.sort(np.append(self._edges[:: spread.window], bounds), kind="stable")
+        self._bounds = np.append(0, ((self._edges[-1] - turns + runs - 1) // runs).cumsum())
+        self._runs_in_turn = np.argsort(turns).astype(np.uint8)
+        cuts = np.sort(np.append(self._edges[:: spread.window], self._bounds), kind="stable")
         self._cuts = cuts[np.diff(cuts, prepend=-1) > 0]
-        self._told = np.zeros(len(self._cuts), bool)
+        self._run_ends, self._told = set(self._bounds.tolist()), np.zeros(len(self._cuts), bool)
 
     def read(self, draws: Indices) -> tuple[Indices, list[Hint]]:
-        runs, hints = len(self._starts), list[Hint]()
-        places = self._starts[draws % runs] + draws // runs
-        for window, members in groups(self._cuts.searchsorted(places, "right") - 1):
+        count, rows, hints = len(self._runs_in_turn), np.empty_like(draws), []
+        runs = self._runs_in_turn.take(draws & count - 1)
+        by_place = np.argsort(runs, kind="stable")
+        places = (self._bounds.take(runs) + draws // count).take(by_place)
+        for window, part in stretches(places, self._cuts):
             start, stop = self._cuts[window : window + 2].tolist()
-            key = derive_key(self._key, start)
-            places[members] = start + permute(stop - start, key, places[members] - start)
+            rows[by_place[part]] = self._shuffled(start, stop, places[part])
             # A turn early, so that at the start all open windows come before any that follow.
-            place = max(members.item(0) - runs, 0)
+            draw = draws.item(by_place[part.start]) - count
             for later in range(window, window + (1 if stop in self._run_ends else 2)):
                 if not self._told[later]:
                     self._told[later] = True
-                    hints.append(Hint(place, later > window, self._blocks_in(later)))
-        return places + self._shifts[self._edges.searchsorted(places, "right") - 1], hints
+                    blocks = self._blocks_between(*self._cuts[later : later + 2])
+                    hints.append(Hint(later > window, draw, self._numbers[blocks]))
+        return rows, hints
 
-    def _blocks_in(self, window: int) -> Indices:
-        start, stop = self._cuts[window : window + 2]
-        first = self._edges.searchsorted(start, "right") - 1
-        return self._numbers[first : self._edges.searchsorted(stop)]
+    def _shuffled(self, start: int, stop: int, places: Indices) -> Indices:
+        """The rows at some places of one window."""
+        places = permute(stop - start, derive_key(self._key, start), places - start) + start
+        first, *later = self._blocks_between(start, stop)
+        rows = places + self._shifts[first]
+        for block in later:
+            rows += (places >= self._edges[block]) * (self._shifts[block] - self._shifts[block - 1])
+        return rows
+
+    def _blocks_between(self, start: int, stop: int) -> range:
+        return range(self._edges.searchsorted(start, "right") - 1, self._edges.searchsorted(stop))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from batchline.blocks import Blocks, check_room
 from batchline.order import Order, Plan, Position, check_cursor, refusal
 from batchline.ordering.dealing import Strand, StrandPlan
-from batchline.ordering.laps import MAX_RUNS, InOrder, Lap, Runs, Shuffled, Spread, typical_size
+from batchline.ordering.laps import MAX_RUNS, AtHand, InOrder, Lap, Runs, Spread, typical_size
 from batchline.ordering.quotas import Quotas
 from batchline.seeding import derive_key
 
@@ -34,10 +34,10 @@ class Part(NamedTuple):
 
     def lap(self, seed: int, sources: int, number: int) -> Lap:
         key = derive_key(seed, self.name, number, "lap")
+        if self.blocks is None:
+            return AtHand(self.size, key if self.max_runs else None)
         if self.max_runs is None:
             return InOrder(self.blocks, 1 / sources)
-        if self.blocks is None:
-            return Shuffled(self.size, key)
         return Runs(self.blocks, Spread.of(self.blocks, self.max_runs), key, number * self.size)
 
     def room(self, blocks: Blocks, share: float) -> float:

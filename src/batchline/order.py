@@ -88,7 +88,7 @@ class Order(ABC):
         return batching.steps(len(self))
 
     def check_room(self, share: float) -> None:  # noqa: B027
-        """If it `foresees`, raise unless a machine with this share of the ranks can cache enough."""
+        """If it `foresees`, raise unless the cache is enough for this share of the ranks."""
 
     # The rest matters only to an order that depends on more than its description.
 

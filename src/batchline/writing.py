@@ -86,7 +86,7 @@ def _of_source(source: Source, storable: Storable) -> Iterator[Any]:
     if not len(source) and isinstance(source, Table):
         yield from arrow_tables(source)
     is_table = isinstance(source, Table) and source._work() is Work.GATHER
-    for tables in in_pieces(len(source), piece, _COPIED_ROWS if is_table else PIECE_ROWS):
+    for tables in in_pieces(source, piece, _COPIED_ROWS if is_table else PIECE_ROWS):
         yield from tables
 
 

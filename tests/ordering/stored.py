@@ -80,6 +80,19 @@ class Stored(Column):
         return self.ledger
 
 
+class Wrapping:
+    """A dataset of the user's own."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
 def shuffled(dataset, batch_size, **options):
     return DataLoader(dataset, batch_size, **{"shuffle": True, "seed": 0, **options})
 

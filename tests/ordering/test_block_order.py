@@ -96,7 +96,7 @@ def test_a_few_blocks_are_shuffled_fully():
     loader = shuffled(Stored([3, 3, 3, 3]), 12)
     places = np.array([np.argsort(rows_of(loader)) for _ in range(600)])
     counts = np.array([np.bincount(column, minlength=12) for column in places.T])
-    assert 25 < counts.min() and counts.max() < 80  # of 50 each
+    assert counts.min() > 25 and counts.max() < 80  # of 50 each
 
 
 @pytest.mark.parametrize("nodes", [2, 3, 7, 32])

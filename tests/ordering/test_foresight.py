@@ -11,7 +11,7 @@ import torch
 import batchline as bl
 from batchline.blocks import StorageError
 from batchline.torch import DataLoader as TorchLoader
-from tests.ordering.stored import BLOCK_BYTES, Stored, rows_of, shuffled, state_after
+from tests.ordering.stored import BLOCK_BYTES, Stored, Wrapping, rows_of, shuffled, state_after
 
 LOADERS = {
     "shuffled": lambda data, **options: shuffled(data, 16, **options),
@@ -50,7 +50,7 @@ def test_the_next_window_is_asked_for_a_window_early_and_no_sooner():
         asked = dict.fromkeys(log.expected, step) | asked
         read = dict.fromkeys(log.read, step) | read
     leads = [read[number] - asked[number] for number in log.expected[128:]]
-    assert 95 <= min(leads) and max(leads) <= 120  # a window lasts 100 steps
+    assert min(leads) >= 95 and max(leads) <= 120  # a window lasts 100 steps
     assert sorted(log.expected) == list(range(1024))
     assert max(read[number] for number in log.expected[:128]) < 20
 
@@ -129,6 +129,7 @@ def test_an_order_that_defeats_locality_is_warned_of_once(options, remedy):
     assert len(caught) == 1 and caught[0].filename.endswith("stored.py")
     with warnings.catch_warnings(action="error"):  # nothing is fetched for data that is in place
         list(TorchLoader(Stored([10] * 40, size=0), **options))
+        list(TorchLoader(Stored([100] * 4), **options))  # and so few blocks are all open anyway
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -137,17 +138,48 @@ def test_a_sampler_that_keeps_to_one_block_at_a_time_is_not():
     assert rows_of(TorchLoader(Stored([20] * 50), 8, sampler=blocks.ravel().tolist()))
 
 
-class Wrapping(torch.utils.data.Dataset):
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        return self.rows[index]
+def test_a_leaping_sampler_has_few_blocks_fetched_in_vain():
+    data = Stored([10] * 1000)
+    assert rows_of(TorchLoader(data, 2, sampler=range(0, 10_000, 1000))) == [
+        *range(0, 10_000, 1000)
+    ]
+    assert len(data.ledger.log.held) <= 32 + 2 * 9
 
 
+def test_a_class_that_hides_the_blocks_is_warned_of():
+    with pytest.warns(UserWarning, match=r"which rows of Wrapping\.rows .* map"):
+        loader = shuffled(torch.utils.data.Subset(Wrapping(Stored([10] * 9)), range(50)), 8)
+    assert sorted(rows_of(loader)) == list(range(50))
+    with warnings.catch_warnings(action="error"):
+        shuffled(Wrapping(Stored([10] * 9, size=0)), 8)
+
+
+PASSES = {
+    "filter": lambda data, folder: data.filter(lambda batch: batch["a"] > 5),
+    "write": lambda data, folder: bl.write(data, folder / "a.arrow"),
+    "a map's column": lambda data, folder: data.map(dict)["a"],
+}
+
+
+@pytest.mark.parametrize("read", PASSES.values(), ids=PASSES)
+def test_a_pass_without_a_loader_fetches_ahead_too(read, tmp_path):
+    read(bl.Table({"a": (data := Stored([100] * 50))}), tmp_path)
+    assert data.ledger.log.expected == list(range(50)) and data.ledger.log.waits == 0
+
+
+def test_datasets_side_by_side_go_by_the_largest_and_are_all_fetched_ahead():
+    images, labels = Stored([8] * 512), Stored([0, 1000, 3000, 96], size=9000)
+    loader = shuffled(bl.Table({"label": labels}).with_columns({"image": images}), 64)
+    rows = [row for batch in loader for row in batch["label"].tolist()]
+    assert rows == rows_of(shuffled(Stored([8] * 512), 64))
+    assert loader.report().transfers[:2] == (512 * BLOCK_BYTES + 3 * 9000, 515)
+    assert loader.report().transfers.waits == 0
+    relabelled = bl.Table({"label": Stored([4096], size=9000), "image": images})
+    with pytest.raises(ValueError, match="cannot resume"):
+        shuffled(relabelled, 64).load_state_dict(loader.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:The loader cannot tell")
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
     "wrap",

@@ -16,6 +16,7 @@ from batchline.torch import DataLoader as TorchLoader
 from tests.helpers import assert_same, check_resume
 from tests.ordering.stored import (
     Stored,
+    Wrapping,
     cut,
     global_batches,
     numbered,
@@ -157,7 +158,7 @@ def test_each_node_fetches_about_its_share_of_a_mixture():
 class TestChangingItOnResume:
     """LitData's mixtures cannot change in mid-epoch."""
 
-    SIZES, WEIGHTS = {"a": 40, "b": 9}, {"a": 2, "b": 1}  # noqa: RUF012
+    SIZES, WEIGHTS = {"a": 40, "b": 9}, {"a": 2, "b": 1}
 
     @pytest.fixture
     def state(self):
@@ -263,11 +264,14 @@ MISUSES = {
     "split": lambda mix: mix.split([0.5, 0.5]),
     "filter": lambda mix: mix.filter(bool),
     "iterated": list,
+    "written": lambda mix: bl.write(mix, "never.arrow"),
+    "wrapped": lambda mix: DataLoader(Wrapping(mix), seed=0),
 }
 
 
 @pytest.mark.parametrize("misuse", MISUSES.values(), ids=MISUSES)
-def test_whatever_would_ignore_the_weights_is_refused(misuse):
+def test_whatever_would_ignore_the_weights_is_refused(misuse, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(TypeError, match="loader with seed= and no sampler"):
         misuse(numbered({"a": 4, "b": 4}, {"a": 1, "b": 3}))
 
@@ -304,3 +308,19 @@ def test_lanes_are_refused_as_they_need_their_own_order():
     mix = bl.Mix({"a": bl.Lanes(np.arange(100), lanes=2, length=5)}, {"a": 1})
     with pytest.raises(ValueError, match="Lanes"):
         DataLoader(mix, 2, seed=0)
+
+
+def test_a_source_that_changes_its_length_is_refused():
+    rows = list(range(5))
+    loader = shuffled(bl.Mix({"a": Wrapping(rows), "b": [7]}, {"a": 1, "b": 1}), 2)
+    rows.pop()
+    with pytest.raises(ValueError, match="'a' had 5 rows when this Mix was made, and now has 4"):
+        list(loader)
+
+
+def test_any_batch_of_any_rank_can_be_made_again():
+    mix = _mixed({0: dict.fromkeys(NAMES, 1), 150: {"a": 1, "f": 3}})
+    mix = mix.map(lambda row: (row, bl.rng().random()), rows=True)
+    loader, other = shuffled(mix, 6, shard=(2, 3), return_step=True), shuffled(mix, 6)
+    for batch, step in [*loader, *loader]:
+        assert_same(other.remake(step.epoch, step.number, shard=(2, 3)), (batch, step))

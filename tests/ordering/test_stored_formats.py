@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,9 @@ LOADERS = {
     "in order": lambda: shuffled(_uneven(20), 8, seed=5, shuffle=False),
     "a view": lambda: shuffled(_uneven(100).select(slice(9, None, 2)), 8, seed=6),
     "end to end": lambda: shuffled(bl.concat([_uneven(50), np.arange(-9, 0)]), 8, seed=7),
+    "side by side": lambda: shuffled(
+        bl.Table({"a": Stored([len(_uneven(100))]), "b": _uneven(100)}).map(itemgetter("a")), 8
+    ),
     "a mixture": lambda: shuffled(_mixture(), 8, seed=8),
     "a mixture, a rank": lambda: shuffled(_mixture(), 8, seed=8, shard=(2, 3)),
     "a mixture in order": lambda: shuffled(_mixture(), 8, seed=9, shuffle=False),

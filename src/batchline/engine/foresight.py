@@ -76,7 +76,7 @@ class _Follower:
         if rows.item(0) in self._open and rows.item(-1) in self._open:
             return task
         numbers = self._edges[1:-1].searchsorted(rows, "right")
-        self._jumps += np.count_nonzero(np.diff(numbers, prepend=self._number) < 0)
+        self._jumps += int((np.diff(numbers, prepend=self._number) < 0).sum())
         self._number = numbers.item(-1)
         self._open = range(*self._edges[self._number : self._number + 2])
         if not self._jumps and rows.min() >= 0 and rows.max() < self._edges[-1]:

@@ -9,23 +9,16 @@ import numpy as np
 from batchline.blocks import Blocks
 from batchline.engine.options import LoaderOptions
 from batchline.engine.streams import StreamLog, StreamOrder, is_stream
-from batchline.errors import warn
 from batchline.kernels import permute
 from batchline.order import Order, Plan, Position, RowPlan
 from batchline.ordering.orders import BlockOrder
 from batchline.samplers.base import PlannedOrder, check_planned, is_planned
 from batchline.samplers.foreign import ForeignOrder
 from batchline.seeding import derive_key
+from batchline.sources.locating import blocks_of
 from batchline.sources.mix import Mix, misplaced
-from batchline.sources.wrapped import blocks_of
 
 T = TypeVar("T")
-
-_MOST_VISITS = 4  # to the average block, in a view that still keeps its rows together
-_SCATTERED = (
-    "This view's rows jump between the blocks of its files, so each block may be fetched many "
-    "times. Select rows in rising order, as split and filter do, and leave shuffling to the loader."
-)
 
 
 class Arrangement(NamedTuple):
@@ -48,7 +41,7 @@ class Orders:
 
     def __init__(self) -> None:
         self._kept: list[tuple[object, object, object]] = []
-        self._located: tuple[object, Blocks | None, int] = None, None, 0
+        self._located: tuple[Any, Blocks | None, int] = None, None, 0
 
     def blocks_of(self, dataset: Any) -> Blocks | None:
         """They are looked for once, since that reads through a view's row numbers."""
@@ -56,9 +49,6 @@ class Orders:
         if known is not dataset or (blocks and length != len(dataset)):
             blocks = blocks_of(dataset)
             self._located = dataset, blocks, len(dataset) if blocks else 0
-            stored = sum(len(origin.counts) for origin in blocks.origins()) if blocks else 0
-            if blocks and np.count_nonzero(blocks.sizes) > _MOST_VISITS * stored:
-                warn(_SCATTERED)
         return blocks
 
     def of(self, dataset: Any, arrangement: Arrangement, options: LoaderOptions) -> Order:

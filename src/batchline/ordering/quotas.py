@@ -1,12 +1,12 @@
 """Which source each position of a mixture belongs to.
 
 The sources are the leaves of a tree. Of the first `n` rows that reach a fork, its lighter side gets
-`n` times its share, rounded. A leaf's error is its forks' roundings, each scaled by the leaf's share
-of that side. The tree is Huffman's, whose weights grow at least as Fibonacci's numbers do, so that
-sum is under 1.7 rows for any number of sources.
+`n` times its share, rounded. A leaf's error is its forks' roundings, each scaled by the leaf's
+share of that side. The tree is Huffman's, whose weights grow at least as Fibonacci's numbers do, so
+that sum is under 1.7 rows for any number of sources.
 
-Each stage of a schedule has a tree of its own. Its forks round up or down in whichever way evens out
-the errors that earlier stages have left, so that these do not add up.
+Each stage of a schedule has a tree of its own. Its forks round up or down in whichever way evens
+out the errors that earlier stages have left, so that these do not add up.
 
 Shares and errors are integers, in units of 2**-64.
 """

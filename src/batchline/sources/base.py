@@ -260,6 +260,12 @@ def of_rows(gather: Gather | None, rows: Indices | None) -> Gather | None:
     return gather if gather is None or rows is None else gather.after(Store([rows]).take)
 
 
+def blocks_in(source: Source) -> Blocks | None:
+    """Its blocks, unless it is of a subclass that has another length than its columns."""
+    blocks = source._stored_blocks()
+    return blocks if blocks and blocks.counts.sum() == len(source) else None
+
+
 def takes_batches(dataset: object) -> bool:
     """Whether `dataset` is a source whose `take` no later `__getitem__` has overtaken."""
     if not isinstance(dataset, Source):

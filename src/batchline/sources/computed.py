@@ -10,8 +10,9 @@ import numpy as np
 from batchline.blocks import Blocks
 from batchline.errors import annotate
 from batchline.kernels import Array, Indices, checked_rows
+from batchline.ordering.laps import InOrder
 from batchline.seeding import aside
-from batchline.sources.base import Source, batch_source
+from batchline.sources.base import Source, batch_source, blocks_in
 from batchline.sources.composed import for_each_row
 from batchline.sources.joined import join
 from batchline.sources.layout import Holds, Layout, Path, Taken
@@ -77,7 +78,7 @@ class Mapped(Source):
 
         if not len(self):
             raise ValueError("a map of no rows has no columns")
-        return join(list(in_pieces(len(self), piece)))
+        return join(list(in_pieces(self, piece)))
 
     def __repr__(self) -> str:
         name = getattr(self._function, "__name__", type(self._function).__name__)
@@ -139,18 +140,22 @@ def accepted(source: Source, predicate: Callable[[Any], Any], by_row: bool) -> A
             )
         return mask, size
 
-    return np.concatenate([np.zeros(0, bool), *in_pieces(len(source), piece)])
+    return np.concatenate([np.zeros(0, bool), *in_pieces(source, piece)])
 
 
 def in_pieces(
-    size: int, make: Callable[[Indices], tuple[Piece, int]], most: int = PIECE_ROWS
+    source: Source, make: Callable[[Indices], tuple[Piece, int]], most: int = PIECE_ROWS
 ) -> Iterator[Piece]:
     """What `make` gives for each run of rows. It also tells their bytes, which size the next."""
-    start, count = 0, 16
+    start, count, size, blocks = 0, 16, len(source), blocks_in(source)
+    ahead = blocks and InOrder(blocks)
     while start < size:
-        end = min(start + count, size)
+        rows = np.arange(start, end := min(start + count, size))
+        if blocks and ahead:
+            for hint in ahead.read(rows)[1]:
+                blocks.expect(hint.numbers)
         try:
-            piece, used = make(np.arange(start, end))
+            piece, used = make(rows)
         except Exception as error:
             annotate(error, f"(while reading rows {start:,} to {end - 1:,})")
             raise

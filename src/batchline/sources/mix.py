@@ -27,7 +27,7 @@ class Mix(Source):
     """Sources drawn on by weight, as the dataset of a loader with `seed=`.
 
     After any number of rows, each source has given its share of them, to within two. It repeats a
-    row only after using all of its rows. With `shuffle=True`, each such lap has an order of its own.
+    row only after using all of its rows. With `shuffle=True`, each such lap is shuffled anew.
 
     Args:
         sources: By name, sources whose batches have the same columns. An array or a dict of columns
@@ -86,7 +86,7 @@ class Mix(Source):
         owners = self._starts.searchsorted(rows, "right") - 1
         return [self._quotas.names[x] for x in owners.tolist()], rows - self._starts[owners]
 
-    def map(self, function: Callable[[Any], Any], **options: Any) -> "Mix":  # type: ignore[override]
+    def map(self, function: Callable[[Any], Any], **options: Any) -> "Mix":
         """The same mixture, of each source's `map`."""
         parts = (part.map(function, **options) for part in self._parts)
         sources, stages = dict(zip(self.sources, parts, strict=True)), self._quotas.weights
@@ -126,12 +126,18 @@ class Mix(Source):
         return self._rows._layout(path)
 
     def _check_loader(self, **settings: Any) -> None:
+        for (name, source), size in zip(self.sources.items(), np.diff(self._starts), strict=True):
+            if len(source) != size:
+                raise ValueError(
+                    f"source {name!r} had {size:,} rows when this Mix was made, and now has "
+                    f"{len(source):,}. A mixture's sources must keep their lengths."
+                )
         self._rows._check_loader(**{**settings, "sequential": False})
 
     # Only a seeded loader's order knows the weights. Any other reader would ignore them.
 
     def _stored_blocks(self) -> NoReturn:
-        raise misplaced("this one is inside another dataset")
+        raise misplaced("this one is being read by something else")
 
     def select(self, indices: Any) -> NoReturn:
         raise misplaced("it cannot be selected from or split. Do that to its sources")

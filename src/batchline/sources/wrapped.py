@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from batchline.blocks import Blocks, aligned, chained, selected
 from batchline.errors import warn
 from batchline.introspection import is_unpatched
-from batchline.kernels import Gather, Indices, checked_rows
+from batchline.kernels import Gather, Indices
 from batchline.sources.base import Source, View, gather_of, takes_batches
 from batchline.sources.buffer import Buffer
 from batchline.sources.collate import collate_arrays
@@ -198,28 +197,6 @@ def parts_of(dataset: Any) -> Iterator[Any]:
         case "StackDataset" | "ConcatDataset" | "ChainDataset":
             for part in children(dataset.datasets) or ():
                 yield from parts_of(part)
-
-
-def blocks_of(dataset: Any) -> Blocks | None:
-    """How the rows of a loader's dataset lie in blocks, if they are fetched a block at a time."""
-    if isinstance(dataset, Mix):
-        sources = dataset.sources.values()
-        return chained([*map(_blocks_under, sources)], [*map(len, sources)])
-    return _blocks_under(dataset)
-
-
-def _blocks_under(dataset: Any) -> Blocks | None:
-    if isinstance(dataset, Source):
-        blocks = dataset._stored_blocks()  # a subclass may have another length than its columns
-        return blocks if blocks and blocks.counts.sum() == len(dataset) else None
-    match torch_class(dataset):
-        case "Subset" if whole := _blocks_under(dataset.dataset):
-            return selected(whole, checked_rows(dataset.indices, len(dataset.dataset)))
-        case "StackDataset":
-            return aligned(map(_blocks_under, children(dataset.datasets) or ()))
-        case "ConcatDataset" if any(parts := [*map(_blocks_under, dataset.datasets)]):
-            return chained(parts, [*map(len, dataset.datasets)])
-    return None
 
 
 def settings_of(parts: list[Any]) -> tuple[str, ...]:

@@ -12,8 +12,6 @@ from batchline.labels import label_codes
 from batchline.seeding import derive_key, permutation
 from batchline.sources.balancing import balanced, interleaved
 
-_STARVED = 0.25  # of a part's share. Splits with more than that have been released, and must stay.
-
 
 def split_rows(
     size: int,
@@ -111,17 +109,19 @@ def _in_turn(sorted_labels: Indices, sizes: Indices) -> Array:
 
 
 def _by_group(groups: Indices, labels: Indices | None, sizes: Indices, key: int | None) -> Array:
-    """Each row's part. The groups are cut where the rows would be, unless that starves a part."""
+    """Each row's part. The groups are cut where the rows would be, unless a part then gets none.
+
+    A cut that is only uneven is not mended: it has been released, and must keep its rows.
+    """
     counts, wanted = np.bincount(groups), np.flatnonzero(sizes)
     order = np.arange(len(counts)) if key is None else permutation(len(counts), key)
     middles = np.cumsum(counts[order]) - counts[order] / 2
     part_of = np.empty(len(counts), np.int64)
     part_of[order] = np.searchsorted(np.cumsum(sizes), middles)
-    got = np.bincount(part_of, counts, len(sizes))
     if 0 < len(wanted) <= len(counts):
         if key is None:
             part_of = wanted[_one_each(np.searchsorted(wanted, part_of), len(wanted))]
-        elif labels is not None or (got < _STARVED * sizes).any():
+        elif labels is not None or not np.isin(wanted, part_of).all():
             part_of = wanted[balanced(groups, labels, sizes[wanted] / len(groups), order)]
     return part_of[groups]
 

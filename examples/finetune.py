@@ -4,8 +4,8 @@
     python examples/finetune.py --output tuned --data chats.jsonl    # on your own
 
 Each record of the file has `messages`: a list of dicts with `role` and `content`. The made-up chats
-teach the model to answer with a JSON list. The default model is Hugging Face's SmolLM2-135M-Instruct
-(Apache 2.0), a download of 270 MB.
+teach the model to answer with a JSON list. The default model is Hugging Face's
+SmolLM2-135M-Instruct (Apache 2.0), a download of 270 MB.
 
 Chats are tokenised once and packed into rows. Stop the run at any time: the same command continues
 from the last checkpoint, and ends with the same weights as an unbroken run.

@@ -2,8 +2,8 @@
 
 The model is SmolLM2-135M-Instruct, which is downloaded, in float32. Each contender trains for one
 epoch on the same 18 chats of random tokens, and only real tokens count. Their lengths are the
-quantiles of a log-normal distribution, median 64, cut at 256. Packed rows are 256 tokens long, two to
-a step. Padded batches are four random chats, or length buckets of up to 512 tokens.
+quantiles of a log-normal distribution, median 64, cut at 256. Packed rows are 256 tokens long, two
+to a step. Padded batches are four random chats, or length buckets of up to 512 tokens.
 """
 
 import math

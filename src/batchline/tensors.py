@@ -87,3 +87,8 @@ def to_array(tensor: Any) -> Any:
             f"NumPy cannot hold this tensor ({error}). Convert it first, with .float() or "
             ".to_dense(), or use batchline.torch.DataLoader."
         ) from None
+
+
+def has_axes(value: Any) -> bool:
+    """Whether `value` is an array or a tensor, of any library, and not a single number."""
+    return bool(getattr(value, "ndim", 0))

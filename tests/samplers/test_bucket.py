@@ -123,8 +123,9 @@ LETTERS = [9, 2, 30, 20, 11, 1, 18, 9]
 
 
 def test_the_order_of_seconds_and_of_several_lengths_never_changes():
-    assert list(BucketSampler(SECONDS, max_seconds=7.5, seed=0)) == "G1"
-    assert list(BucketSampler((SECONDS, LETTERS), max_seconds=7.5, max_tokens=40, seed=0)) == "G2"
+    assert list(BucketSampler(SECONDS, max_seconds=7.5, seed=0)) == [[7, 5, 1], [6, 2], [4, 3, 0]]
+    both = BucketSampler((SECONDS, LETTERS), max_seconds=7.5, max_tokens=40, seed=0)
+    assert list(both) == [[2], [7, 5, 1], [6, 4], [3, 0]]
 
 
 def test_a_state_is_resumed_only_with_the_same_lengths_and_limits():

@@ -131,7 +131,7 @@ def cut_where_the_rows_would_be(groups, fractions, seed):
     return [sorted(part) for part in parts]
 
 
-def test_uneven_groups_starve_no_part_and_fair_splits_keep_their_rows():
+def test_uneven_groups_leave_no_part_empty_and_released_splits_keep_their_rows():
     fractions, mended = np.array([0.8, 0.1, 0.1]), 0
     for seed in range(60):
         groups = patients(seed)
@@ -143,7 +143,7 @@ def test_uneven_groups_starve_no_part_and_fair_splits_keep_their_rows():
         ratios = np.array([*map(len, parts)]) / len(groups) / fractions
         assert bool(caught) == (ratios.min() < 0.5 or ratios.max() > 2)
         released = cut_where_the_rows_would_be(groups, fractions, seed)
-        if min(map(len, released)) >= 0.025 * len(groups):
+        if all(released):
             assert parts == released
         else:
             mended += 1
@@ -216,6 +216,10 @@ def test_as_many_folds_as_groups():
 
 def test_folds_and_balanced_splits_never_change():
     groups, labels = list("abbcccddddeffggh"), list("xxyxyyxxyyxxyyyx")
-    assert folds(7, 3) == GOLD0
-    assert folds(16, 3, groups=groups) == GOLD1
-    assert split(16, [0.75, 0.25], groups=groups, stratify=labels)[1] == GOLD2
+    assert folds(7, 3) == [[0, 5, 6], [1, 2], [3, 4]]
+    assert folds(16, 3, groups=groups) == [
+        [1, 2, 10, 11, 12],
+        [6, 7, 8, 9, 13, 14],
+        [0, 3, 4, 5, 15],
+    ]
+    assert split(16, [0.75, 0.25], groups=groups, stratify=labels)[1] == [3, 4, 5, 10]

@@ -31,6 +31,7 @@ CONFIGS = {
     "mistral": LLAMA | {"sliding_window": 3},
     "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "opt": {"ffn_dim": 16, "word_embed_proj_dim": 16, "init_std": 0.3, "dropout": 0.0},
+    "mpt": {},
     "bert": {"intermediate_size": 16},
     "mamba": {"state_size": 2},
 }
@@ -55,6 +56,10 @@ def pieces(packs):
     """What each segment holds, in the order of the rows."""
     rows = zip(packs.values, packs.segments, strict=True)
     return [ids[row == number].tolist() for ids, row in rows for number in range(1, row.max() + 1)]
+
+
+def with_cache(forward, **inputs):
+    return forward(**inputs | {"use_cache": True})
 
 
 def check_packed(model, convert, split=False, labels=None, tolerance=1e-4):
@@ -96,7 +101,13 @@ def test_under_autocast(name, attention):
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_a_model_that_does_not_read_positions_gets_a_mask(attention):
-    model = tiny("opt", attn_implementation=attention)
+    if transformers.__version__.startswith("4."):
+        model = tiny("opt", attn_implementation=attention)
+    elif attention == "eager":
+        model = tiny("mpt")
+    else:  # every model that has SDPA now reads them, unless it is handed a cache
+        model = tiny("gpt2", attn_implementation=attention)
+        model.forward = partial(with_cache, model.forward)
     check_packed(model, partial(model_inputs, model=model), labels=ANSWERS)
     assert model_inputs(bl.Packed(DOCUMENTS, 8).take([0]), model=model)["attention_mask"].ndim == 4
 
@@ -253,5 +264,5 @@ def test_the_trainer_refuses_a_model_that_would_leak(tmp_path):
 def test_a_packed_column_is_refused_with_the_remedy(tmp_path):
     packed = bl.Packed(DOCUMENTS, 8)
     table = bl.Table({"input_ids": packed, "labels": packed})
-    with pytest.raises(TypeError, match="column 'input_ids' is packed. Use the Packed itself"):
+    with pytest.raises(TypeError, match=r"column 'input_ids' is packed\. Use the Packed itself"):
         trainer_for(tmp_path, tiny("gpt2"), table).train()

@@ -53,7 +53,7 @@ def balanced(groups: Indices, labels: Indices | None, shares: Array, order: Indi
 
 
 def _at_least_one(count: int, shares: Array) -> Indices:
-    sizes = np.diff(np.rint(np.cumsum(shares) * count).astype(np.int64), prepend=0)
+    sizes: Indices = np.diff(np.rint(np.cumsum(shares) * count).astype(np.int64), prepend=0)
     for part in np.flatnonzero(sizes == 0):
         sizes[sizes.argmax()] -= 1
         sizes[part] = 1

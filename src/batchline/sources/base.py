@@ -17,7 +17,7 @@ from batchline.sources.arraylike import ArrayLike
 from batchline.sources.layout import Holds, Layout, Path, Taken
 from batchline.sources.rows import lazy_rows
 from batchline.sources.splits import fold_rows, split_rows
-from batchline.tensors import is_tensor
+from batchline.tensors import has_axes, is_tensor
 
 
 class Work(IntEnum):
@@ -310,7 +310,7 @@ class Column(Source, ArrayLike):
         return [self[index] for index in indices]
 
     def _several(self, index: Any) -> Array | None:
-        if is_mask(index) or isinstance(index, slice | list | Column) or getattr(index, "ndim", 0):
+        if is_mask(index) or isinstance(index, slice | list | Column) or has_axes(index):
             return np.asarray(self.select(index))
         return np.asarray(self)[index] if isinstance(index, tuple) else None
 
@@ -406,4 +406,4 @@ def is_mask(index: Any) -> bool:
         return bool(index) and isinstance(index[0], bool | np.bool_)
     if isinstance(index, Column):
         return len(index) > 0 and is_mask(index.take(np.zeros(1, np.int64)))
-    return getattr(index, "ndim", 0) > 0 and str(index.dtype).endswith(("bool", "boolean"))
+    return has_axes(index) and str(index.dtype).endswith(("bool", "boolean"))

@@ -15,6 +15,7 @@ import numpy as np
 from batchline.kernels import Indices
 from batchline.seeding import aside
 from batchline.structure import Padded, children, is_text, keyed_children, rebuild
+from batchline.tensors import has_axes
 
 Path: TypeAlias = tuple[Any, ...]
 """The keys and positions that lead to a part of a batch."""
@@ -98,7 +99,7 @@ def _is_text(value: Any) -> bool:
 def _has_rows(value: Any, count: int) -> bool:
     """Whether `value` could be a batch of `count` rows."""
     if (items := children(value)) is None:
-        return getattr(value, "ndim", 0) > 0 and value.shape[0] == count
+        return has_axes(value) and value.shape[0] == count
     if len(items) == count and (isinstance(value, list) or _is_text(value)):
         return True
     return bool(items) and all(_has_rows(item, count) for item in items)

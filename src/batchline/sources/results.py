@@ -22,6 +22,7 @@ from batchline.sources.ragged import Ragged
 from batchline.sources.strings import Pickled
 from batchline.sources.table import Table, as_column, holds_columns
 from batchline.structure import Padded, keyed_children, leaves, map_leaves, rebuild
+from batchline.tensors import has_axes
 
 
 class Results:
@@ -115,7 +116,7 @@ class Results:
         if not isinstance(value, list) or not value:
             return as_column(value)
         first = next((item for item in value if item is not None), None)
-        if not (isinstance(first, list | tuple) or getattr(first, "ndim", 0)):
+        if not (isinstance(first, list | tuple) or has_axes(first)):
             stays = self._is_untouched(value, path) and set(map(type, value)) != {str}
             return Pickled.from_list(value) if stays else column_of(value)
         if self._is_untouched(value, path) or are_objects(value):

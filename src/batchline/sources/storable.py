@@ -23,6 +23,7 @@ from batchline.sources.results import size_of
 from batchline.sources.strings import Strings
 from batchline.sources.table import Table
 from batchline.structure import Padded
+from batchline.tensors import has_axes
 
 _STORED_AS_THEY_ARE = (Bits, Coded, Dense, Nullable, Objects, Ragged, Strings)
 
@@ -95,7 +96,7 @@ class Storable:
         return stored
 
     def _of_list(self, rows: list[Any], path: Path) -> Source:
-        if rows and getattr(rows[0], "ndim", 0) and not are_objects(rows):
+        if rows and has_axes(rows[0]) and not are_objects(rows):
             return Ragged(rows)
         if path not in self._is_json:
             # Arrow would give every dict the keys of all. And None and [] could precede anything.

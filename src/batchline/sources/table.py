@@ -23,6 +23,7 @@ from batchline.sources.base import (
 from batchline.sources.columns import column_of
 from batchline.sources.layout import Layout, Path
 from batchline.structure import rebuild
+from batchline.tensors import has_axes
 
 
 class Table(Source):
@@ -103,7 +104,7 @@ class Table(Source):
             return self._column(key)
         if type(key) is not int and (several := self._several(key)) is not None:
             return several
-        if not hasattr(key, "__index__") or getattr(key, "ndim", 0) > 0:
+        if not hasattr(key, "__index__") or has_axes(key):
             raise TypeError(
                 f"a Table is indexed by a column's name, a row's number or a mask, not by "
                 f"{type(key).__name__}. For several rows, use select() or take()."

@@ -1,7 +1,6 @@
 import pytest
 
 from batchline.shards import base
-from tests.storage.server import serving
 
 
 @pytest.fixture(autouse=True)
@@ -14,13 +13,5 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def data(tmp_path):
-    """The folder that `server` has at s3://bucket/data."""
-    (folder := tmp_path / "bucket" / "data").mkdir(parents=True)
+    (folder := tmp_path / "data").mkdir()
     return folder
-
-
-@pytest.fixture
-def server(tmp_path):
-    pytest.importorskip("obstore")
-    with serving(tmp_path) as server:
-        yield server

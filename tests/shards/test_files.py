@@ -16,31 +16,28 @@ from tests.helpers import assert_same
 from tests.shards.writers import batch_of, everything, write_lines, write_rows, write_shards
 
 NAMES = ["a-2.jsonl", "a-10.jsonl", "b 100%.jsonl", "in/a-01.jsonl", "in/deep/a-3.jsonl"]
+PATTERNS = [
+    ([""], [0, 1, 2, 3, 4]),
+    (["in"], [3, 4]),
+    (["*.jsonl"], [0, 1, 2]),
+    (["**/a-?.jsonl"], [0, 4]),
+    (["*/*.jsonl"], [3]),
+    (["a-{10,2}.jsonl"], [1, 0]),
+    (["in/a-{01..01}.jsonl", "[b-z]*", "a-{2..2}*"], [3, 2, 0]),
+    (["b 100%.jsonl"], [2]),
+]
 
 
-@pytest.mark.parametrize("is_remote", [False, True])
-@pytest.mark.parametrize(
-    ("urls", "expected"),
-    [
-        ([""], [0, 1, 2, 3, 4]),
-        (["in"], [3, 4]),
-        (["*.jsonl"], [0, 1, 2]),
-        (["**/a-?.jsonl"], [0, 4]),
-        (["*/*.jsonl"], [3]),
-        (["a-{10,2}.jsonl"], [1, 0]),
-        (["in/a-{01..01}.jsonl", "[b-z]*", "a-{2..2}*"], [3, 2, 0]),
-        (["b 100%.jsonl"], [2]),
-    ],
-)
-def test_patterns(urls, expected, is_remote, data, request):
-    (data / "in/deep").mkdir(parents=True)
-    for number, name in enumerate(
-        [*NAMES, "_hidden.jsonl", ".hidden.jsonl", "notes.json", "README"]
-    ):
-        write_lines(data / name, [{"n": number}])
-    options = request.getfixturevalue("server").options if is_remote else None
-    urls = [f"{'s3://bucket/data' if is_remote else data}/{url}" for url in urls]
-    assert bl.Shards(urls, storage_options=options)["n"].tolist() == expected
+def write_tree(folder):
+    (folder / "in/deep").mkdir(parents=True)
+    for n, name in enumerate([*NAMES, "_hidden.jsonl", ".hidden.jsonl", "notes.json", "README"]):
+        write_lines(folder / name, [{"n": n}])
+
+
+@pytest.mark.parametrize(("urls", "expected"), PATTERNS)
+def test_patterns(urls, expected, data):
+    write_tree(data)
+    assert bl.Shards([f"{data}/{url}" for url in urls])["n"].tolist() == expected
 
 
 def test_a_local_name_that_looks_like_a_pattern(data):
@@ -100,22 +97,6 @@ def test_a_saved_index_serves_a_copy_of_the_data(data, tmp_path, surveyed, capsy
     shards = bl.Shards(copy / "*.tar", cache=tmp_path / "other")
     assert_same(everything(shards), batch_of("tar", range(150)))
     assert not surveyed and shards._blocks().digest == bl.Shards(data)._blocks().digest
-
-
-def test_a_node_starts_with_one_request(data, server, tmp_path):
-    write_shards(data, "tar")
-    flags = [f"--option={name}={value}" for name, value in server.options.items()]
-    names, pattern, index = "s3://bucket/data/part-{0..2}.tar", "s3://bucket/data", "s3://bucket/i"
-    assert (
-        main(["index", names, *flags]) == main(["index", pattern, "--output", index, *flags]) == 0
-    )
-    for urls, saved, requests in ((names, None, 1), (pattern, index, 1), (f"{pattern}/*", None, 2)):
-        server.requests.clear()
-        shards = bl.Shards(
-            urls, index=saved, cache=tmp_path / "new", storage_options=server.options
-        )
-        assert len(server.requests) == requests
-        assert shards[149]["cls"] == 149
 
 
 def test_a_saved_index_that_is_out_of_date(data, tmp_path):

@@ -1,8 +1,9 @@
-"""Every format, from every kind of store, alone and under a loader."""
+"""Every format, from a folder and through fsspec, alone and under a loader."""
 
 import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,32 +18,21 @@ from tests.helpers import assert_same, check_resume
 from tests.shards.writers import KINDS, batch_of, everything, numbers_in, write_shards, write_tar
 
 
-@pytest.fixture(params=["local", "s3", "http", "fsspec"])
-def place(request, data):
-    """Gives the arguments for the three files of a kind."""
-    if request.param == "local":
-        return lambda kind: {"urls": data}
-    if request.param == "fsspec":
+@pytest.fixture(params=["local", "fsspec"])
+def open_shards(request, data):
+    """Opens the files in `data`."""
+
+    def open_copy(**options):
         files = pytest.importorskip("fsspec").filesystem("memory")
+        files.put(f"{data}/", f"memory://{data}", recursive=True)
+        return bl.Shards(f"memory://{data}", filesystem=files, **options)
 
-        def uploaded(kind):
-            files.put(f"{data}/", f"memory://{data}", recursive=True)
-            return {"urls": f"memory://{data}", "filesystem": files}
-
-        return uploaded
-    server = request.getfixturevalue("server")
-    if request.param == "s3":
-        return lambda kind: {
-            "urls": f"s3://bucket/data/*.{kind}",
-            "storage_options": server.options,
-        }
-    return lambda kind: {"urls": f"{server.url}/bucket/data/part-{{0..2}}.{kind}"}
+    return partial(bl.Shards, data) if request.param == "local" else open_copy
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_rows_are_those_that_were_written(kind, data, place):
-    options = write_shards(data, kind)
-    shards = bl.Shards(**place(kind), **options)
+def test_rows_are_those_that_were_written(kind, data, open_shards):
+    shards = open_shards(**write_shards(data, kind))
     assert len(shards) == 150 and len(shards._blocks().counts) >= 3
     for rows in ([149], np.random.default_rng(0).integers(150, size=40), range(150), []):
         assert_same(shards.take(np.array(rows, np.int64)), batch_of(kind, rows))
@@ -61,9 +51,9 @@ def test_resume(kind, data):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_forked_workers_read_after_their_parent_has(data, place):
+def test_forked_workers_read_after_their_parent_has(data, open_shards):
     write_shards(data, "parquet")
-    shards = bl.Shards(**place("parquet"))
+    shards = open_shards()
     assert shards[0]["cls"] == 0
     for loader in (torch.utils.data.DataLoader, TorchLoader):
         batches = [*loader(shards, 16, shuffle=True, num_workers=2, timeout=60)]
@@ -110,24 +100,3 @@ def test_local_files_that_need_no_unpacking_are_not_copied(kind, data):
     shards = bl.Shards(data, **write_shards(data, kind))
     everything(shards)
     assert not shards._blocks().sizes.any() and shards._blocks().transfers().blocks == 0
-
-
-def test_each_block_is_fetched_once_whoever_asks(data, server):
-    write_shards(data, "tar")
-    first, second = (bl.Shards("s3://bucket/data", storage_options=server.options) for _ in "12")
-    blocks, server.sent = first._blocks(), 0
-    blocks.expect(np.arange(len(blocks.counts)))
-    assert_same(everything(second), everything(first))
-    assert server.sent == blocks.stored_sizes.sum()
-
-
-def test_only_the_chosen_columns_of_parquet_are_fetched(data, server):
-    import pyarrow as pa
-    from pyarrow import parquet
-
-    blobs = [np.random.default_rng(row).bytes(20_000) for row in range(40)]
-    parquet.write_table(pa.table({"blob": blobs, "cls": range(40)}), data / "a.parquet", 10)
-    shards = bl.Shards(f"{server.url}/bucket/data/a.parquet", columns=["cls"])
-    assert shards["cls"].tolist() == [*range(40)]
-    assert 0 < shards._blocks().transfers().bytes < server.sent < 8000
-    assert shards._blocks().sizes.sum() < 1000 < 800_000 < shards._blocks().stored_sizes.sum()

@@ -44,7 +44,9 @@ def encoded(format, rows, group=64):
             with pa.ipc.new_file(sink, table.schema) as writer:
                 writer.write_table(table, group)
         case "tar":
-            fields = ((row, *field) for row in rows for field in [("cls", row), ("txt", text_of(row))])
+            fields = (
+                (row, *field) for row in rows for field in [("cls", row), ("txt", text_of(row))]
+            )
             return tar_of((f"{row}.{name}", str(value).encode()) for row, name, value in fields)
         case "jsonl":
             return "".join(f"{json.dumps(row)}\n" for row in table.to_pylist()).encode()

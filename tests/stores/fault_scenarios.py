@@ -34,7 +34,9 @@ def says(url, remedy):
 
 
 def blocks_in(cache):
-    return sorted(path for path in cache.rglob("*") if path.is_file() and path.stat().st_size > 9999)
+    return sorted(
+        path for path in cache.rglob("*") if path.is_file() and path.stat().st_size > 9999
+    )
 
 
 @pytest.mark.parametrize("scheme", ["s3", "http"])
@@ -245,7 +247,9 @@ def test_a_cache_may_be_deleted_while_it_is_read(upload):
     assert sorted(rows) == corpus.rows
 
 
-def test_a_limit_that_is_too_small_is_refused_before_a_download_with_one_that_will_do(store, upload):
+def test_a_limit_that_is_too_small_is_refused_before_a_download_with_one_that_will_do(
+    store, upload
+):
     corpus = upload(files=16, each=512)
     shards = corpus.open(cache_limit=50_000)
     store.relay.reset()

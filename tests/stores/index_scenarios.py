@@ -122,7 +122,15 @@ def test_credentials_reach_no_state_index_cache_report_or_command_line(store, up
     with loader:
         batch, step = next(iter(loader))
         commands = [child.cmdline() for child in psutil.Process().children(recursive=True)]
-        shown = [loader.state_dict(), loader.report(), loader, step, shards, shards["txt"], commands]
+        shown = [
+            loader.state_dict(),
+            loader.report(),
+            loader,
+            step,
+            shards,
+            shards["txt"],
+            commands,
+        ]
     assert rows_in(batch)
     assert_no_secret(" ".join(f"{each} {each!r}" for each in shown) + "".join(capfd.readouterr()))
     assert_no_secret(store.get(save_index(corpus)))

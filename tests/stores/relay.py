@@ -34,7 +34,7 @@ class _Rule:
 
 
 class Relay(ThreadingHTTPServer):
-    """Passes GET and HEAD on to `port`, from threads of this process. Use it in a `with`."""
+    """Passes GET, HEAD and PUT on to `port`, from threads of this process. Use it in a `with`."""
 
     request_queue_size = 1024
 
@@ -59,6 +59,7 @@ class Relay(ThreadingHTTPServer):
         - "no ranges": ignore `Range`, as simple web servers do.
         - "no conditions": ignore `If-Match` and `If-Unmodified-Since`.
         - "no etag": those too, and leave `ETag` out of the answer.
+        - "weak etag": mark the answer's `ETag` as weak.
         """
         self._rules.append(_Rule(fault, times, where))
 
@@ -108,6 +109,7 @@ class _Connection(BaseHTTPRequestHandler):
 
     def do_GET(self):
         request = Request(self.command, self.path, self.headers)
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.admit(request)
         self.server.closing.wait(self.server.latency_s)
         if isinstance(request.fault, int):
@@ -121,14 +123,14 @@ class _Connection(BaseHTTPRequestHandler):
             with contextlib.suppress(OSError):  # closing is not enough if a fork holds a copy
                 self.connection.shutdown(socket.SHUT_RDWR)
 
-    do_HEAD = do_GET
+    do_HEAD = do_PUT = do_GET
 
     def _refuse(self, request):
         code = ERROR_CODES.get(request.fault, "InternalError")
         quoted = escape(f"{request.path} {request.headers}")  # S3 quotes a request, with its keys
         body = f"<Error><Code>{code}</Code><Message>{quoted}</Message></Error>".encode()
         self._begin(request, request.fault, [("Content-Type", "application/xml")], len(body))
-        if request.method == "GET":
+        if request.method != "HEAD":
             self.wfile.write(body)
 
     def _pass_on(self, request):
@@ -142,8 +144,11 @@ class _Connection(BaseHTTPRequestHandler):
             return [(name, value) for name, value in headers.items() if name.lower() not in ignored]
 
         # `Host` goes on unchanged, because signatures cover it.
-        self.upstream.request(request.method, request.path, headers=dict(kept(request.headers)))
+        sent = dict(kept(request.headers))
+        self.upstream.request(request.method, request.path, self.body or None, sent)
         answer = self.upstream.getresponse()
+        if request.fault == "weak etag" and "ETag" in answer.headers:
+            answer.headers.replace_header("ETag", f"W/{answer.headers['ETag']}")
         body = b"" if "Content-Length" in answer.headers else answer.read()
         length = int(answer.headers.get("Content-Length", len(body)))
         self._begin(request, answer.status, kept(answer.headers), length)

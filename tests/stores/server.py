@@ -174,11 +174,17 @@ def client(endpoint):
 
 def _seaweedfs(port, other_ports, folder):
     identities = [
-        {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]},
+        {
+            "name": "test",
+            "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+            "actions": ["Admin"],
+        },
         {"name": "anonymous", "actions": ["Read"]},
     ]
     (folder / "s3.json").write_text(json.dumps({"identities": identities}))
-    names = [f"{part}.port{grpc}" for part in ("master", "volume", "filer") for grpc in ("", ".grpc")]
+    names = [
+        f"{part}.port{grpc}" for part in ("master", "volume", "filer") for grpc in ("", ".grpc")
+    ]
     options = {
         **dict(zip([*names, "s3.port.grpc"], other_ports, strict=True)),
         "dir": folder,

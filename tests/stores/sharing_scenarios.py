@@ -109,7 +109,10 @@ def test_a_run_that_is_killed_again_and_again_sees_each_row_once_within_the_limi
 
     with watching(folder) as used:
         for _ in range(6):  # the first while it indexes
-            moment, job = len(store.relay.log) + rng.randrange(8, 250) // (1 + 9 * (not used)), Job(train)
+            moment, job = (
+                len(store.relay.log) + rng.randrange(8, 250) // (1 + 9 * (not used)),
+                Job(train),
+            )
             eventually(lambda moment=moment: len(store.relay.log) >= moment)
             job.kill("both")
         Job(train).result()

@@ -23,7 +23,7 @@ PATTERNS = [
     (["**/a-?.jsonl"], [0, 4]),
     (["*/*.jsonl"], [3]),
     (["a-{10,2}.jsonl"], [1, 0]),
-    (["in/a-{01..01}.jsonl", "[b-z]*", "a-{2..2}*"], [3, 2, 0]),
+    (["in/a-{01..01}.jsonl", "[b-m]*", "a-{2..2}*"], [3, 2, 0]),
     (["b 100%.jsonl"], [2]),
 ]
 
@@ -91,12 +91,14 @@ def test_indexing_goes_on_where_it_stopped(data, surveyed):
 def test_a_saved_index_serves_a_copy_of_the_data(data, tmp_path, surveyed, capsys):
     write_shards(data, "tar")
     assert main(["index", str(data)]) == 0
-    assert "150 rows in 75 blocks of 3 files" in capsys.readouterr().out
+    assert "150 rows in 73 blocks of 3 files" in capsys.readouterr().out
     copy = shutil.copytree(data, tmp_path / "copy", copy_function=shutil.copy)
     surveyed.clear()
     shards = bl.Shards(copy / "*.tar", cache=tmp_path / "other")
     assert_same(everything(shards), batch_of("tar", range(150)))
-    assert not surveyed and shards._blocks().digest == bl.Shards(data)._blocks().digest
+    assert (
+        not surveyed and shards._stored_blocks().digest == bl.Shards(data)._stored_blocks().digest
+    )
 
 
 def test_a_saved_index_that_is_out_of_date(data, tmp_path):
@@ -151,8 +153,8 @@ def test_version_1(data, surveyed):
     shutil.copy(Path(__file__).with_name("version_1.index"), data / "_batchline-NAME.index")
     shards = bl.Shards(data)
     assert not surveyed and shards["n"].tolist() == [*range(10), *range(11)]
-    assert shards._blocks().counts.tolist() == [8, 2, 8, 3]
-    assert shards._blocks().digest == "DIGEST"
+    assert shards._stored_blocks().counts.tolist() == [8, 2, 8, 3]
+    assert shards._stored_blocks().digest == "DIGEST"
 
 
 def test_ten_billion_rows(data):

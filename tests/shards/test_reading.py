@@ -33,7 +33,7 @@ def open_shards(request, data):
 @pytest.mark.parametrize("kind", KINDS)
 def test_rows_are_those_that_were_written(kind, data, open_shards):
     shards = open_shards(**write_shards(data, kind))
-    assert len(shards) == 150 and len(shards._blocks().counts) >= 3
+    assert len(shards) == 150 and len(shards._stored_blocks().counts) >= 3
     for rows in ([149], np.random.default_rng(0).integers(150, size=40), range(150), []):
         assert_same(shards.take(np.array(rows, np.int64)), batch_of(kind, rows))
     assert_same(shards[-2], {name: rows[0] for name, rows in batch_of(kind, [148]).items()})
@@ -79,7 +79,9 @@ def test_it_is_a_table(data):
     shards = bl.Shards(data, columns=["txt", "cls"])
     assert isinstance(shards, bl.Table) and shards.column_names == ["txt", "cls"]
     assert shards["cls"].tolist() == [*range(150)]
-    assert shards["cls"]._blocks() is shards["txt"]._blocks() is shards._blocks()
+    assert (
+        shards["cls"]._stored_blocks() is shards["txt"]._stored_blocks() is shards._stored_blocks()
+    )
     wider = shards.drop("txt").with_columns({"twice": np.arange(150) * 2})
     assert_same(wider.take(np.array([7])), {"cls": np.array([7]), "twice": np.array([14])})
     assert numbers_in(everything(shards.select([9, 140, 3]).select([2, 1]))) == [3, 140]
@@ -99,4 +101,6 @@ def test_images_of_a_column(data):
 def test_local_files_that_need_no_unpacking_are_not_copied(kind, data):
     shards = bl.Shards(data, **write_shards(data, kind))
     everything(shards)
-    assert not shards._blocks().sizes.any() and shards._blocks().transfers().blocks == 0
+    assert (
+        not shards._stored_blocks().sizes.any() and shards._stored_blocks().transfers().blocks == 0
+    )

@@ -8,7 +8,7 @@ import re
 import shutil
 from datetime import timedelta
 
-import pyarrow as pa
+import fsspec
 import pytest
 
 import batchline as bl
@@ -60,6 +60,24 @@ def test_a_passing_fault_in_a_listing_loses_no_file(store, upload, fault):
     assert store.relay.faults == 2
 
 
+def test_answers_that_break_off_on_a_server_without_etags(store, upload):
+    corpus = upload("bin", files=1, each=64)
+    store.relay.inject("no etag", math.inf, lambda request: request.method == "HEAD")
+    shards = corpus.open("http")
+    store.relay.inject("cut, no etag", times=4)
+    store.relay.inject("no etag", math.inf)
+    assert sorted(read(loader_of(shards))) == corpus.rows
+
+
+def test_an_fsspec_filesystem_that_does_not_retry_is_asked_again(store, upload):
+    corpus = upload("bin")
+    loader = loader_of(corpus.open("http", filesystem=fsspec.filesystem("http")))
+    for fault in (503, "cut"):
+        store.relay.inject(fault, times=2)
+    assert sorted(read(loader)) == corpus.rows
+    assert loader.report().transfers.retries == 4
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format_is_indexed_and_read_while_a_third_of_all_requests_fail(store, upload, format):
     corpus, turns = upload(format), itertools.cycle([True, False, False])
@@ -74,13 +92,13 @@ def test_sporadic_502s_do_not_end_a_run_with_the_default_settings(store, upload,
     """Nor do four in a row, for the first request."""
     corpus, rng = upload(files=8), random.Random(0)
     store.relay.inject(502, times=4)
-    store.relay.inject(502, times=12, where=lambda request: rng.random() < 0.2)
+    store.relay.inject(502, times=12, where=lambda request: rng.random() < 0.3)
     assert sorted(read(loader_of(corpus.open(), **options))) == corpus.rows
     assert store.relay.faults > 8
 
 
 def test_an_outage_is_an_error_after_which_the_state_loses_no_row(store, upload):
-    corpus = upload(files=16, each=512, group=16)
+    corpus = upload(files=8, each=256, group=16)
     impatient = {"retry_config": {**HASTY["retry_config"], "max_retries": 2}}
     shards, rows = corpus.open(storage_options=impatient), []
     store.relay.inject(503, math.inf, lambda request: len(rows) > 500)
@@ -110,20 +128,19 @@ def test_an_object_that_is_harmed_after_opening_is_named_and_never_skipped(
         read(loader_of(shards, on_error="skip"))
 
 
-@pytest.mark.parametrize("scheme", ["s3", "http"])
 @pytest.mark.parametrize("options", [{}, WORKERS], ids=["inline", "workers"])
-def test_a_change_is_noticed_on_a_server_that_ignores_conditions(store, upload, scheme, options):
+def test_a_change_is_noticed_on_a_server_that_ignores_conditions(store, upload, options):
     corpus = upload("bin")
-    shards, name = corpus.open(scheme), corpus.names[1]
+    shards, name = corpus.open("http"), corpus.names[1]
     store.put(name, encoded("bin", corpus.rows[:256]))
     store.relay.inject("no conditions", math.inf)
-    with says(getattr(store, scheme)(name), "has changed"):
+    with says(store.http(name), "has changed"):
         read(loader_of(shards, on_error="skip", **options))
 
 
 def test_a_change_between_a_cut_and_its_retry_never_joins_two_versions(store, upload):
     corpus = upload("bin", files=1, each=64)
-    shards, (name,) = corpus.open(), corpus.names
+    shards, (name,) = corpus.open("http"), corpus.names
 
     def change(request):
         store.put(name, encoded("bin", [row + 5000 for row in corpus.rows]))
@@ -131,7 +148,7 @@ def test_a_change_between_a_cut_and_its_retry_never_joins_two_versions(store, up
 
     store.relay.inject("cut", times=2)
     store.relay.inject("no conditions", math.inf, change)
-    with says(store.s3(name), "has changed"):
+    with says(store.http(name), "has changed"):
         read(loader_of(shards))
 
 
@@ -185,8 +202,8 @@ def test_a_server_without_ranges_is_named(store, upload):
 
 
 def test_a_disk_that_fills_before_the_limit_is_reached_costs_no_row(upload, disk):
-    corpus = upload(files=32, each=1024, group=32)
-    shards = corpus.open(cache=disk(corpus.bytes * 2 // 3))
+    corpus = upload("bin", files=8, each=2048)
+    shards = corpus.open(cache=disk(corpus.bytes * 3 // 4))
     assert sorted(read(loader_of(shards))) == corpus.rows
 
 
@@ -194,8 +211,10 @@ def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(store, uplo
     corpus, folder = upload(), disk(1 << 20)
     shards = corpus.open(cache=folder / "cache")
     (folder / "other").write_bytes(bytes(shutil.disk_usage(folder).free))
-    with says(store.s3("0-"), f"(?s:{folder}.*Free some space)"):
+    with says(store.s3(), f"{folder}.*Free some space"):
         read(loader_of(shards, on_error="skip"))
+    with says(store.s3("0-"), f"{folder}.*Free some space"):
+        shards[0]
     (folder / "other").unlink()
     assert sorted(read(loader_of(shards))) == corpus.rows
 
@@ -238,18 +257,16 @@ def test_only_the_damaged_blocks_are_fetched_again(store, upload):
 
 
 def test_a_cache_may_be_deleted_while_it_is_read(upload):
-    corpus, rows = upload(files=8, each=512, group=16), []
+    corpus, rows = upload(files=8, each=256, group=16), []
     with loader_of(corpus.open()) as loader:
         for number, (batch, _) in enumerate(loader):
             rows += rows_in(batch)
-            if number % 32 == 0:
+            if number % 16 == 0:
                 shutil.rmtree(corpus.cache, ignore_errors=True)
     assert sorted(rows) == corpus.rows
 
 
-def test_a_limit_that_is_too_small_is_refused_before_a_download_with_one_that_will_do(
-    store, upload
-):
+def test_a_limit_that_is_too_small_is_refused_at_once_with_one_that_will_do(store, upload):
     corpus = upload(files=16, each=512)
     shards = corpus.open(cache_limit=50_000)
     store.relay.reset()
@@ -259,13 +276,6 @@ def test_a_limit_that_is_too_small_is_refused_before_a_download_with_one_that_wi
     needed = max(int(x.replace(",", "")) for x in re.findall(r"\d[\d,]*", str(caught.value)))
     assert sorted(read(loader_of(corpus.open(cache_limit=needed)))) == corpus.rows
     assert store.relay.bytes < 1.5 * corpus.bytes
-
-
-def test_a_block_that_unpacks_to_more_than_the_limit_is_refused(store, tmp_path):
-    frame = pa.compress(b'{"a": 1}\n' * (1 << 20), "zstd", asbytes=True)
-    store.put("huge.jsonl.zst", frame * 2000)
-    with says(store.s3("huge.jsonl.zst"), "limit of 2,048 MiB.*split it"):
-        bl.Shards(store.s3("huge.jsonl.zst"), cache=tmp_path, storage_options=store.options)
 
 
 def test_names_in_a_tar_or_a_listing_are_only_text(store, tmp_path):

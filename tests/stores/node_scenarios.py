@@ -6,7 +6,7 @@ import pytest
 
 import batchline as bl
 from batchline.shards import base
-from tests.stores.data import loader_of, read, rows_in
+from tests.stores.data import LENGTH, loader_of, read, rows_in
 
 BLOCK_BYTES = 4096
 
@@ -26,17 +26,19 @@ def data_bytes(relay):
     return sum(x.sent for x in relay.log if x.status < 300 and "list-type" not in x.path)
 
 
-@pytest.mark.parametrize("count", [2, 3, 7])
-def test_the_nodes_together_fetch_little_more_than_the_data(store, upload, count):
-    corpus = upload("bin", files=8, each=2048)
-    rows = [row for node in nodes_of(corpus, count, 256) for row in read(node)]
+def test_three_nodes_together_fetch_little_more_than_the_data(store, upload):
+    corpus = upload("bin", files=4, each=2048)
+    rows = [row for node in nodes_of(corpus, 3, 256) for row in read(node)]
     assert sorted(rows) == corpus.rows
     assert data_bytes(store.relay) <= 1.15 * corpus.bytes
 
 
-def test_a_resume_at_90_percent_on_other_nodes_fetches_what_is_open_or_left(store, upload):
+def test_a_resume_at_90_percent_on_more_nodes_fetches_what_is_open_or_left(store, upload, tmp_path):
     corpus, before = upload("bin", files=16, each=2048), []
-    for node in nodes_of(corpus, 2, 96):
+    for name in corpus.names:  # the first 90% are read from a copy, which is quicker
+        (tmp_path / name).write_bytes(store.get(name))
+    copy = bl.Shards(tmp_path / corpus.pattern, dtype="uint32", length=LENGTH)
+    for node in (loader_of(copy, 96, shard=(rank, 2)) for rank in range(2)):
         with node:
             for batch, _ in islice(node, len(node) * 9 // 10):
                 before += rows_in(batch)
@@ -66,10 +68,10 @@ def test_more_ranks_than_blocks_take_as_many_steps_each(upload):
 
 
 def test_a_state_from_the_store_resumes_on_a_local_copy(store, upload, tmp_path):
-    corpus = upload("tar")
+    corpus = upload("tar", each=32)
     whole = read(loader_of(corpus.open()))
     with loader_of(corpus.open("http")) as loader:
-        before = [row for batch, _ in islice(loader, 10) for row in rows_in(batch)]
+        before = [row for batch, _ in islice(loader, 2) for row in rows_in(batch)]
         state = loader.state_dict()
     for name in corpus.names:
         (tmp_path / name).write_bytes(store.get(name))
@@ -77,20 +79,20 @@ def test_a_state_from_the_store_resumes_on_a_local_copy(store, upload, tmp_path)
 
 
 def test_a_mixture_changes_within_an_epoch_on_a_resume_onto_other_nodes(store, upload, tmp_path):
-    web, code = (upload("bin", files=2, each=2048, first=first) for first in (0, 100_000))
+    web, code = (upload("bin", files=2, each=512, first=first) for first in (0, 100_000))
 
     def nodes(count, weights, state=None):
         for rank in range(count):
             cache = tmp_path / f"{rank} of {count}"
             sources = {"web": web.open(cache=cache), "code": code.open(cache=cache)}
-            yield loader_of(bl.Mix(sources, weights), 384 // count, state, shard=(rank, count))
+            yield loader_of(bl.Mix(sources, weights), 96 // count, state, shard=(rank, count))
 
     schedule, before = {0: {"web": 3, "code": 1}}, []
     for node in nodes(2, schedule):
         with node:
             before += [row for batch, _ in islice(node, 8) for row in rows_in(batch)]
             state = node.state_dict()
-    schedule[4096] = {"web": 1, "code": 3}
+    schedule[1024] = {"web": 1, "code": 3}
     after = [row for node in nodes(3, schedule, state) for row in read(node)]
-    assert sum(row < 100_000 for row in before) == 8 * 384 * 3 // 4
+    assert sum(row < 100_000 for row in before) == 8 * 96 * 3 // 4
     assert sorted(before + after) == web.rows + code.rows

@@ -9,9 +9,11 @@ import pytest
 from pyarrow import parquet
 
 import batchline as bl
+from batchline.shards import indexing
 from tests.helpers import assert_same
 from tests.shards.test_files import PATTERNS, write_tree
 from tests.shards.writers import KINDS, batch_of, everything, write_shards
+from tests.stores.server import KEY, SECRET
 
 
 @pytest.mark.parametrize("scheme", ["s3", "http"])
@@ -40,7 +42,7 @@ def test_each_block_is_fetched_once_whoever_asks(store, upload):
     corpus = upload("tar")
     first, second = corpus.open(), corpus.open()
     store.relay.reset()
-    (blocks := first._blocks()).expect(np.arange(len(blocks.counts)))
+    (blocks := first._stored_blocks()).expect(np.arange(len(blocks.counts)))
     assert_same(everything(second), everything(first))
     assert store.relay.bytes == blocks.stored_sizes.sum()
 
@@ -51,7 +53,7 @@ def test_only_the_chosen_columns_of_parquet_are_fetched(store, tmp_path):
     store.upload(tmp_path)
     shards = bl.Shards(store.http("a.parquet"), columns=["cls"])
     assert shards["cls"].tolist() == [*range(40)]
-    assert 0 < shards._blocks().transfers().bytes < store.relay.bytes < 8000
+    assert 0 < shards._stored_blocks().transfers().bytes < store.relay.bytes < 8000
 
 
 @pytest.mark.parametrize("server_has", ["no etag", "weak etag"])
@@ -76,6 +78,24 @@ def test_keys_come_from_the_environment_as_it_is_now(store, upload, monkeypatch)
             bl.Shards(store.s3(corpus.pattern))
         assert f"Credential={key}/" in store.relay.log[0].headers["Authorization"]
     assert len(bl.Shards(store.s3(corpus.pattern))) == len(corpus.rows)
+
+
+def test_keys_come_from_an_aws_profile(store, upload, monkeypatch, tmp_path):
+    upload()
+    place = {"endpoint": store.relay.url}
+    keys = f"aws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}"
+    (tmp_path / "credentials").write_text(f"[lab]\n{keys}\n")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    assert bl.Shards(store.s3(), storage_options={**place, "profile": "lab"})[3]["cls"] == 3
+    assert f"Credential={KEY}/" in store.relay.log[0].headers["Authorization"]
+    with pytest.raises(OSError, match="other.*could not be found"):
+        bl.Shards(store.s3(), storage_options={**place, "profile": "other"})
+
+
+def test_scanning_much_data_for_an_index_is_warned_of(upload, monkeypatch):
+    monkeypatch.setattr(indexing, "MUCH_TO_SCAN", 1000)
+    with pytest.warns(UserWarning, match="Run `batchline index` once"):
+        upload("tar").open()
 
 
 def test_mistakes_about_the_server(store, upload):

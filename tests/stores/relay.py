@@ -60,6 +60,7 @@ class Relay(ThreadingHTTPServer):
         - "no conditions": ignore `If-Match` and `If-Unmodified-Since`.
         - "no etag": those too, and leave `ETag` out of the answer.
         - "weak etag": mark the answer's `ETag` as weak.
+        - "cut, no etag": both of those.
         """
         self._rules.append(_Rule(fault, times, where))
 
@@ -118,7 +119,7 @@ class _Connection(BaseHTTPRequestHandler):
             self._pass_on(request)
         if request.fault in ("silence", "stall"):
             self.server.closing.wait()
-        if request.fault in ("silence", "stall", "drop", "cut"):
+        if request.fault in ("silence", "stall", "drop", "cut", "cut, no etag"):
             self.close_connection = True
             with contextlib.suppress(OSError):  # closing is not enough if a fork holds a copy
                 self.connection.shutdown(socket.SHUT_RDWR)
@@ -137,6 +138,7 @@ class _Connection(BaseHTTPRequestHandler):
         ignored = {
             "no ranges": {"range"},
             "no conditions": {"if-match", "if-unmodified-since"},
+            "cut, no etag": {"etag"},
             "no etag": {"if-match", "if-unmodified-since", "etag"},
         }.get(request.fault, set()) | HOP_BY_HOP
 
@@ -154,7 +156,7 @@ class _Connection(BaseHTTPRequestHandler):
         self._begin(request, answer.status, kept(answer.headers), length)
         if request.method == "HEAD":
             length = 0
-        elif request.fault in ("cut", "stall"):
+        elif request.fault in ("cut", "cut, no etag", "stall"):
             length //= 2
         while request.sent < length and (piece := body or answer.read1(1 << 20)):
             piece = piece[: length - request.sent]

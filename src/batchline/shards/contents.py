@@ -28,7 +28,6 @@ class Contents:
         huge: Those with an integer that no float holds.
         weights: The bytes that each unpacks to, roughly.
         refusals: Why some cannot be read, should they be asked for.
-        warnings: What the user should know about some.
         is_packed: Whether blocks must be unpacked. If not, a local file is read in place.
     """
 
@@ -37,7 +36,6 @@ class Contents:
     huge: set[str] = field(default_factory=set)
     weights: Counter[str] = field(default_factory=Counter)
     refusals: dict[str, str] = field(default_factory=dict)
-    warnings: dict[str, str] = field(default_factory=dict)
     is_packed: bool = True
 
     @classmethod
@@ -73,7 +71,6 @@ class Contents:
         self.gaps |= other.gaps
         self.huge |= other.huge
         self.weights.update(other.weights)
-        self.warnings = other.warnings | self.warnings
         self.is_packed |= other.is_packed
         if other.schema == self.schema:
             return

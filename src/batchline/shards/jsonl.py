@@ -63,12 +63,6 @@ class JsonLines(Format):
             line += text.count(b"\n")
         contents.schema = reader.schema()
         contents.gaps |= {*contents.schema.names} - (everywhere or set())
-        contents.warnings = {
-            name: f"{excerpt(name)} is read as text, since its values in {file.url} are of several "
-            "kinds, or too large for an integer."
-            for name, kind in zip(contents.schema.names, contents.schema.types, strict=True)
-            if kind == _AS_WRITTEN
-        }
         return Survey(blocks, contents)
 
     def unpack(self, file: RangedFile, head: int, block: Block, schema: Any) -> Any:
@@ -96,6 +90,14 @@ class JsonLines(Format):
             return pa.unify_schemas(schemas, promote_options="permissive").types[0]
         except pa.ArrowException:
             return JSON
+
+    def remarks(self, schema: Any) -> list[str]:
+        return [
+            f"Column {excerpt(field.name)} is read as text, since its values are of several kinds, "
+            "or too large for an integer."
+            for field in schema
+            if field.type == _AS_WRITTEN
+        ]
 
     def _cut(self, file: RangedFile) -> Iterator[tuple[int, int, bytes]]:
         """Where each block starts and stops, and its text."""

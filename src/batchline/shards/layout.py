@@ -31,9 +31,8 @@ class Layout:
         share = 0 if self.is_in_place else chosen / max(contents.weights.total(), 1)
         self.sizes: Indices = np.ceil(files.index.of_blocks("size") * share).astype(np.int64)
         self._kind = name_for(LAYOUT, files.format.settings(), self.schema.serialize().to_pybytes())
-        for name in self.schema.names:
-            if name in contents.warnings:
-                warn(contents.warnings[name])
+        for remark in files.format.remarks(self.schema):
+            warn(remark)
 
     def blocks_of(self, rows: Indices) -> Indices:
         return self.ends.searchsorted(rows, "right")

@@ -39,10 +39,11 @@ class Window:
         # Even stretches lie between open blocks, and send their rows far out of range.
         self._edges = np.column_stack([stops - counts, stops]).ravel()
         self._shifts = np.full(len(self._edges) + 1, _CLOSED)
+        self._shifts[0] = -_CLOSED  # so that no negative number is sent into range
         self._shifts[1::2] = counts.cumsum() - stops
 
     def places(self, rows: Indices) -> Indices:
-        """Where these rows are in the table. The place of one that is not here is `_is_closed`."""
+        """Where these rows are in the table. One that is not here is far outside it."""
         places: Indices = self._shifts.take(self._edges.searchsorted(rows, "right"))
         places += rows
         return places
@@ -73,7 +74,7 @@ class Reader:
         self._unread: set[int] = set()
         self._tally = _Tally(len(layout.counts))
         self._failure: tuple[int, float, StorageError] | None = None
-        self._room = layout.cache.limit // 2
+        self._room = layout.cache.capacity() // 2
         few = len(layout.counts) <= MAX_OPEN and layout.sizes.sum() <= self._room
         self._kept: dict[int, Any] | None = {} if few else None
         weakref.finalize(self, self._jobs.cancel)
@@ -97,7 +98,7 @@ class Reader:
 
     def row(self, index: int, leaf: int) -> Any:
         rows, window = checked_rows([index], self._layout.rows), self._window
-        if window.places(rows)[0] >= _CLOSED:
+        if not 0 <= window.places(rows)[0] < _CLOSED:
             window = self._open(rows)
         self._recent.append(rows)
         return window.column(leaf)[window.places(rows)[0]]
@@ -199,7 +200,8 @@ class Reader:
             outcome = self._submit(number, urgent=True)
         raise StorageError(
             f"a block of {self._layout.fetch(number).entry.url} was evicted {_TRIES} times before "
-            f"it could be read. Raise cache_limit= for all who use {self._layout.cache.folder}."
+            f"it could be read. Raise cache_limit= for all who use {self._layout.cache.folder}, "
+            "and see that its disk has that much room."
         )
 
     def _submit(self, number: int, urgent: bool) -> Future[None]:
@@ -217,7 +219,7 @@ class _Tally:
 
     def add(self, more: Transfers) -> None:
         with self._lock:
-            self.total = Transfers(*(a + b for a, b in zip(self.total, more, strict=True)))  # type: ignore[arg-type]
+            self.total = self.total.plus(more)
 
 
 def _fetch(layout: Layout, tally: _Tally, number: int) -> None:

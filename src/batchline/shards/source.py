@@ -42,7 +42,8 @@ class Shards(Table):
         index: Where `batchline index` saved the index, if not beside the files.
         cache: A folder on a local disk. By default `$BATCHLINE_CACHE`, or `~/.cache/batchline`.
         cache_limit: The most that the folder may hold, in bytes or like "20GB". By default 50 GB.
-        storage_options: Keywords of `obstore.store.from_url`, such as `endpoint` and `region`.
+        storage_options: Keywords of `obstore.store.from_url`, such as `endpoint` and `region`,
+            or an AWS `profile`.
         filesystem: An fsspec filesystem to read through instead.
 
     Examples:
@@ -86,9 +87,6 @@ class Shards(Table):
     def _work(self) -> Work:
         return Work.GATHER
 
-    def _blocks(self) -> Blocks | None:
-        return self._shards if self._rows is None else None
-
 
 class ShardColumn(Column):
     """One column of `Shards`."""
@@ -108,7 +106,7 @@ class ShardColumn(Column):
     def _work(self) -> Work:
         return Work.GATHER
 
-    def _blocks(self) -> Blocks:
+    def _stored_blocks(self) -> Blocks:
         return self._shards
 
 
@@ -131,11 +129,18 @@ class ShardBlocks(Blocks):
         self.reader().expect(np.asarray(numbers))
 
     def check_room(self, needed: int) -> None:
-        if needed > (cache := self.layout.cache).limit:
+        cache, url = self.layout.cache, self.layout.files.folder
+        if needed > cache.limit:
             raise ValueError(
-                f"cache_limit={cache.limit:,} is too small for {self.layout.files.folder}: its "
-                f"blocks that are open or fetched ahead take {needed:,} bytes. Raise the limit to "
-                "that, or choose fewer columns=."
+                f"cache_limit={cache.limit:,} is too small for {url}: its blocks that are open or "
+                f"fetched ahead take {needed:,} bytes. Raise the limit to that, or choose fewer "
+                "columns=."
+            )
+        if needed > cache.capacity():
+            raise ValueError(
+                f"the blocks of {url} that are open or fetched ahead take {needed:,} bytes, and "
+                f"{cache.folder} has room for {cache.capacity():,}. Free some space there, or name "
+                "a folder on another disk with cache=."
             )
 
     def transfers(self) -> Transfers:

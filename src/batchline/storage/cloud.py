@@ -33,11 +33,12 @@ _NEVER = {"max_retries": 0}
 _BRIEFLY = {"max_retries": 10, "retry_timeout": timedelta(seconds=30)}
 _PATIENTLY = {"max_retries": 100, "retry_timeout": timedelta(minutes=3)}
 _FSSPEC_NAMES = {"key": "access_key_id", "secret": "secret_access_key", "anon": "skip_signature"}
-_NO_RANGES = "Received non-partial response"
+_NO_RANGES = "non-partial response|Range request not supported"
+_BROKEN_OFF, _TRIES = "response body|body error", 8
 
 
 class CloudStore(Store):
-    """`options` are the keywords of `obstore.store.from_url`."""
+    """`options` are the keywords of `obstore.store.from_url`, and an AWS `profile`."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         if find_spec("obstore") is None:
@@ -66,9 +67,9 @@ class CloudStore(Store):
         with self._errors(folder), suppress(FileNotFoundError):
             client = self._client(folder, _BRIEFLY)
             if depth == 1:
-                found = client.list_with_delimiter(prefix or None)["objects"]
+                found = _whole(lambda: client.list_with_delimiter(prefix or None)["objects"])
             else:
-                found = client.list(prefix or None).collect()
+                found = _whole(lambda: client.list(prefix or None).collect())
         return [_entry(f"{host}/{meta['path']}", meta) for meta in found]
 
     def read(self, entry: Entry, start: int, stop: int, retried: Callable[[], None]) -> Any:
@@ -76,17 +77,14 @@ class CloudStore(Store):
 
         with self._errors(entry.url):
             # obstore does not tell when it retries. So the first try is made without, to count it.
-            for retries in (_NEVER, _PATIENTLY):
-                try:
-                    return self._get(entry, start, stop, retries)
-                except GenericError:
-                    if retries is _PATIENTLY:
-                        raise
-                    retried()
+            with suppress(GenericError):
+                return self._get(entry, start, stop, _NEVER)
+            retried()
+            return _whole(lambda: self._get(entry, start, stop, _PATIENTLY))
 
     def read_all(self, url: str) -> Any:
         with self._errors(url), suppress(FileNotFoundError):
-            return bytes(self._client(url, _BRIEFLY).get(_split(url)[1]).bytes())
+            return bytes(_whole(lambda: self._client(url, _BRIEFLY).get(_split(url)[1]).bytes()))
 
     def write(self, url: str, data: Any) -> None:
         with self._errors(url):
@@ -133,14 +131,27 @@ class CloudStore(Store):
                     f"storage_options= does not suit {url} ({reason}). It takes the keywords of "
                     "obstore.store.from_url."
                 ) from None
-            remedy = "Check the network, and the endpoint, region and keys in storage_options="
-            if _NO_RANGES in str(error):
+            if isinstance(error, ImportError):
+                raise ImportError(f"{url} needs a package that is missing ({reason})") from None
+            remedy = "Check the network, and the endpoint, region and keys or profile in use"
+            if re.search(_NO_RANGES, str(error)):
                 remedy = "Use a server that answers range requests"
             raise StorageError(f"cannot reach {url} ({reason}). {remedy}.") from None
 
 
 def is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
+
+
+def _whole(request: Callable[[], Result]) -> Result:
+    """obstore gives up on an answer that breaks off, if it is a listing or has no ETag."""
+    for _ in range(_TRIES - 1):
+        try:
+            return request()
+        except Exception as error:
+            if not re.search(_BROKEN_OFF, str(error)):
+                raise
+    return request()
 
 
 @lru_cache(64)
@@ -151,7 +162,20 @@ def _client(host: str, pickled: bytes, retries: tuple[tuple[str, Any], ...]) -> 
     options["client_options"] = {**_CLIENT, **options.get("client_options", {})}
     given = {} if dict(retries) == _NEVER else options.get("retry_config", {})
     options["retry_config"] = {**dict(retries), **given}
+    if host.startswith("s3") and (profile := _profile(options)):
+        import boto3
+        from obstore.auth.boto3 import Boto3CredentialProvider
+
+        session = boto3.Session(profile_name=profile)
+        options["credential_provider"] = Boto3CredentialProvider(session)
     return store.HTTPStore(host, **options) if is_http(host) else store.from_url(host, **options)
+
+
+def _profile(options: dict[str, Any]) -> str | None:
+    """Takes out the AWS profile, which obstore does not read. Keys come first, as in boto3."""
+    named = " ".join([*options, *options.get("config", ())]).lower()
+    has_keys = "AWS_ACCESS_KEY_ID" in os.environ or re.search("key|credential|skip_sig", named)
+    return options.pop("profile", None if has_keys else os.environ.get("AWS_PROFILE"))  # type: ignore[no-any-return]
 
 
 def _split(url: str) -> tuple[str, str]:

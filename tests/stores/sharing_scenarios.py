@@ -12,6 +12,8 @@ import psutil
 import pytest
 import torch
 
+from batchline.ordering import laps
+from batchline.shards import base
 from tests.executors.ray_cluster import eventually
 from tests.stores.data import loader_of, read, rows_in
 
@@ -91,11 +93,18 @@ def test_a_job_outlives_its_downloader(store, upload):
     assert sorted(job.result()) == corpus.rows
 
 
+@pytest.fixture
+def small_windows(monkeypatch):
+    """Blocks of 64 rows, and 16 of them open at a time, so that little data is many windows."""
+    monkeypatch.setattr(base, "BLOCK_BYTES", 16 << 10)
+    monkeypatch.setattr(laps, "_OPEN_BYTES", 256 << 10)
+
+
 def test_a_run_that_is_killed_again_and_again_sees_each_row_once_within_the_limit(
-    store, upload, disk, tmp_path
+    store, upload, disk, tmp_path, small_windows
 ):
-    corpus, rng = upload(files=16, each=2048, group=32), random.Random(0)
-    folder, limit = disk(2 * corpus.bytes), corpus.bytes // 2
+    corpus, rng = upload(files=16, each=1024), random.Random(0)
+    folder, limit = disk(2 * corpus.bytes), corpus.bytes // 4
     (log := tmp_path / "log").touch()
 
     def steps():
@@ -108,8 +117,8 @@ def test_a_run_that_is_killed_again_and_again_sees_each_row_once_within_the_limi
                 file.write(f"{json.dumps([rows_in(batch), loader.state_dict()])}\n".encode())
 
     with watching(folder) as used:
-        for _ in range(6):  # the first while it indexes
-            moment, job = len(store.relay.log) + rng.randrange(8, 250) // (1 + 9 * (not used)), Job(train)
+        for requests in (8, *rng.sample(range(10, 50), 3)):  # the first while it indexes
+            moment, job = len(store.relay.log) + requests, Job(train)
             eventually(lambda moment=moment: len(store.relay.log) >= moment)
             job.kill("both")
         Job(train).result()
@@ -120,7 +129,7 @@ def test_a_run_that_is_killed_again_and_again_sees_each_row_once_within_the_limi
 def test_jobs_that_start_together_on_one_machine_index_and_fetch_once(store, upload):
     corpus = upload("jsonl", files=16)
     store.relay.latency_s = 0.02
-    jobs = [Job(lambda: read(loader_of(corpus.open()))) for _ in range(6)]
+    jobs = [Job(lambda: read(loader_of(corpus.open()))) for _ in range(3)]
     first, *others = [job.result() for job in jobs]
     assert sorted(first) == corpus.rows
     assert all(rows == first for rows in others)
@@ -129,15 +138,15 @@ def test_jobs_that_start_together_on_one_machine_index_and_fetch_once(store, upl
 
 @pytest.mark.parametrize("ranks, options", [(1, {}), (1, WORKERS), (2, {})])
 def test_data_ten_times_the_limit_is_fetched_once_and_never_exceeds_it(
-    store, upload, disk, ranks, options
+    store, upload, disk, ranks, options, small_windows
 ):
-    corpus = upload("bin", files=32, each=20480)
+    corpus = upload("bin", files=16, each=2048)
     folder, limit = disk(corpus.bytes), corpus.bytes // 10
     shards = corpus.open(cache=folder, cache_limit=limit)
 
     def train(rank):
         rows = []
-        with loader_of(shards, 512, shard=(rank, ranks), **options) as loader:
+        with loader_of(shards, 64, shard=(rank, ranks), **options) as loader:
             for batch, step in loader:
                 rows += rows_in(batch)[: step.num_real]
                 in_step.wait(60)

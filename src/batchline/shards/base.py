@@ -61,6 +61,10 @@ class Format(ABC):
         """The type that holds two files' column, or None. A file that lacks it has None."""
         return None if ours is None or theirs is None else Contents.promoted(ours, theirs)
 
+    def remarks(self, schema: Any) -> list[str]:
+        """What the user should be warned of in these columns."""
+        return []
+
 
 def check_size(url: str, size: int, remedy: str) -> None:
     if size > MAX_BLOCK_BYTES:

@@ -21,6 +21,7 @@ from batchline.storage.ranged import RangedFile
 from batchline.storage.stores import Entry, LocalStore, Store, Unreachable
 
 READ_AHEAD = 8 << 20
+MUCH_TO_SCAN = 5 * 10**9
 
 
 class Indexed(NamedTuple):
@@ -77,6 +78,12 @@ class Indexer:
         name = name_for(VERSION, format.settings(), entries) + LASTING
         if (data := self._cache.get(name)) is not None:
             return Indexed(self._store, folder, format, Index.from_bytes(data.to_pybytes(), name))
+        size = sum(entry.size for entry in entries)
+        if format.is_scanned and size > MUCH_TO_SCAN and not isinstance(self._store, LocalStore):
+            warn(
+                f"Each machine reads all {size / 1e9:,.0f} GB of {folder} to count its rows. Run "
+                "`batchline index` once, and none has to."
+            )
         index = self._build(folder, format, entries)
         if not _is_quick(self._store, format) and self._cache.fits(
             4 * len(data := index.to_bytes())

@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from batchline.errors import warn
 from batchline.kernels import Array, Indices
 from batchline.shards.contents import Contents
 from batchline.sources.arrow import table_columns
 from batchline.sources.arrow_columns import Objects
-from batchline.sources.arrow_types import is_json, is_list, with_items
+from batchline.sources.arrow_types import holds, is_json, is_list, with_items
 from batchline.sources.base import Column, Source, Work
 from batchline.sources.buffer import Buffer
 from batchline.sources.dense import Dense
@@ -87,7 +88,8 @@ class _Lists(_Numbers):
         self._side: Any = "left" if empty._left else "right"
 
     def part(self, array: Any) -> Any:
-        if array.null_count:  # it reads as empty
+        if array.null_count:
+            warn(f"Column {self.path[-1]!r} lacks a list in some of its rows. They read as empty.")
             lists = with_items(array, lambda items: items)
             array = type(lists).from_arrays(lists.offsets, lists.values)
         if not isinstance(column := self._read(array), Ragged):
@@ -160,7 +162,7 @@ def leaves_of(schema: Any, contents: Contents, widens: bool) -> Iterator[Leaf]:
         batch = empty.take(np.arange(0))
         dtype = (batch.values if is_list(field.type) and isinstance(empty, Ragged) else batch).dtype
         if dtype.kind in "biu" and contents.gaps.intersection(names):
-            if names[-1] in contents.huge:
+            if names[-1] in contents.huge or holds(field.type, types.is_null):
                 return Leaf(path, field)
             dtype = np.dtype(np.float64)
         if isinstance(empty, Ragged):

@@ -1,7 +1,7 @@
 """Parquet. A block is a row group, of which only the chosen columns are fetched."""
 
-import threading
 from collections import OrderedDict
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -20,7 +20,6 @@ _KEPT_FOOTER_BYTES = 16 << 20
 _REMEDY = "Write smaller row groups, or choose fewer columns="
 
 _footers: OrderedDict[Entry, Any] = OrderedDict()
-_footers_lock = threading.Lock()
 
 
 class Parquet(Format):
@@ -88,8 +87,8 @@ def _footer(file: RangedFile, head: int) -> Any:
     """The latest are kept, since a file has many blocks."""
     if (footer := _footers.get(file.entry)) is None:
         footer = parquet.read_metadata(pa.BufferReader(file.range(file.size - head, file.size)))
-        with _footers_lock:
-            _footers[file.entry] = footer
+        _footers[file.entry] = footer
+        with suppress(KeyError):  # there is no lock, which a fork might copy while it is held
             while len(_footers) > min(_KEPT_FOOTER_BYTES // head, 1024):
                 _footers.popitem(last=False)
     return footer

@@ -15,6 +15,7 @@ import errno
 import hashlib
 import os
 import re
+import shutil
 import time
 import zlib
 from collections.abc import Iterator
@@ -56,6 +57,18 @@ class Cache:
     def fits(self, size: int) -> bool:
         return _on_disk(size + _CHECKSUM) + _PAGE <= self.limit
 
+    def capacity(self) -> int:
+        """The limit, or less on a disk that has no room for it and a tenth more."""
+        folder, held = self.folder, 0
+        with suppress(OSError, ValueError), open(f"{folder}/used", "rb") as ledger:
+            held = int(ledger.read(20))
+        while not os.path.exists(folder):
+            folder = os.path.dirname(folder)
+        with suppress(OSError):
+            if (disk := shutil.disk_usage(folder)).total:  # some network mounts tell nothing
+                return min(self.limit, max(held, (held + disk.free) * 9 // 10))
+        return self.limit
+
     def has(self, name: str) -> bool:
         """Whether a file is there and seems whole. It then counts as just used."""
         with suppress(OSError):
@@ -91,7 +104,7 @@ class Cache:
         checksum = _checksum(name, data)
         with self._locked("used", url) as ledger:
             try:
-                self._write(ledger, name, data, checksum, self.limit)
+                self._write(ledger, name, data, checksum, self.capacity())
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise

@@ -1,8 +1,10 @@
 """The contract of a store, and the two that need no client of ours: local folders and fsspec."""
 
 import os
+import random
 import re
 import stat
+import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -16,6 +18,8 @@ from batchline.sources.mapped import map_file
 from batchline.storage import downloader
 
 Result = TypeVar("Result")
+
+_PAUSES_S = (0.1, 0.2, 0.5, 1, 2, 4, 8)
 
 
 class Entry(NamedTuple):
@@ -168,7 +172,7 @@ def _local_errors(path: str) -> Iterator[None]:
 
 
 class FsspecStore(Store):
-    """The user's own filesystem. It stays in this process, and does its own retrying."""
+    """The user's own filesystem. It stays in this process, since it may hold its files there."""
 
     _VERSIONS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created")
 
@@ -206,10 +210,13 @@ class FsspecStore(Store):
         ]
 
     def read(self, entry: Entry, start: int, stop: int, retried: Callable[[], None]) -> Any:
-        with self._errors(entry.url):
+        def attempt() -> tuple[Any, Entry]:
             data = self._files.cat_file(entry.url, start=start, end=stop)
             self._files.invalidate_cache(entry.url)
-            now = self._entry(entry.url, self._files.info(entry.url))
+            return data, self._entry(entry.url, self._files.info(entry.url))
+
+        with self._errors(entry.url):
+            data, now = _insisting(attempt, retried)
         if now.size != entry.size or (now.version and entry.version not in ("", now.version)):
             raise changed(entry.url)
         return data
@@ -235,3 +242,16 @@ class FsspecStore(Store):
                 f"cannot reach {url} ({type(error).__name__}: {without_secrets(error, secrets)}). "
                 "Check the filesystem's address and keys."
             ) from None
+
+
+def _insisting(attempt: Callable[[], Result], retried: Callable[[], None]) -> Result:
+    """Not every filesystem retries, and each has errors of its own for a fault that will pass."""
+    for pause in _PAUSES_S:
+        try:
+            return attempt()
+        except (FileNotFoundError, PermissionError, TypeError):
+            raise
+        except Exception:
+            retried()
+            time.sleep(pause * random.SystemRandom().uniform(0.5, 1.5))
+    return attempt()

@@ -172,7 +172,7 @@ class Runs(Lap):
         """The rows at some places of one window."""
         places = permute(stop - start, derive_key(self._key, start), places - start) + start
         first, *later = self._blocks_between(start, stop)
-        rows = places + self._shifts[first]
+        rows: Indices = places + self._shifts[first]
         for block in later:
             rows += (places >= self._edges[block]) * (self._shifts[block] - self._shifts[block - 1])
         return rows

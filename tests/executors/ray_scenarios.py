@@ -23,6 +23,7 @@ from batchline.numpy import DataLoader
 from tests.executors import ray_datasets as data
 from tests.executors.ray_cluster import NODE, connect, eventually, two_nodes
 from tests.helpers import assert_same
+from tests.ordering import corpus
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -115,6 +116,18 @@ def test_a_random_map_gives_a_local_runs_batches_and_is_written_by_the_actors(tm
     assert_same(list(on_ray(mapped)), expected := local(mapped))
     bl.write(on_ray(mapped), tmp_path / "ids.arrow")
     assert_same(local(bl.read(tmp_path / "ids.arrow")), expected)
+
+
+@pytest.mark.parametrize("kind", corpus.KINDS)
+def test_shards_and_mixtures_are_fetched_by_the_actors_and_resume(kind, tmp_path):
+    corpus.write(tmp_path)
+    dataset = corpus.dataset_in(tmp_path, kind)
+    with on_ray(dataset, shuffle=True, shard=(1, 2), persistent_workers=True) as loader:
+        batches = [next(iter(loader))]
+        loader.load_state_dict(loader.state_dict())
+        batches += [*loader, *loader]
+        assert loader.report().transfers.blocks > 0
+    assert_same(batches, local(dataset, epochs=2, shuffle=True, shard=(1, 2)))
 
 
 def test_a_streams_transform_runs_on_the_cluster():

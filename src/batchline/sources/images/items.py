@@ -35,7 +35,7 @@ class Arrays(Column):
 
 def image_column(items: Any) -> Source:
     column = _column("items", items)
-    if isinstance(first := _first(column), np.ndarray):
+    if len(column) and isinstance(first := _plain(column[0]), np.ndarray):
         checked_image(first, TypeError)
     return column
 
@@ -47,14 +47,9 @@ def mask_column(masks: Any, count: int) -> Source:
             f"there are {count:,} images but {len(column):,} masks. "
             "Pass one mask for each image, in the same order."
         )
-    if isinstance(first := _first(column), np.ndarray):
+    if count and isinstance(first := _plain(column[0]), np.ndarray):
         checked_mask(first, TypeError)
     return column
-
-
-def _first(column: Source) -> Item:
-    """One to check early, unless every machine would have to fetch a block for it."""
-    return _plain(column[0]) if len(column) and not column._stored_blocks() else None
 
 
 def taken(column: Source, indices: Indices) -> list[Item]:

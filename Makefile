@@ -14,7 +14,7 @@ KERNEL_TESTS := tests/test_kernels.py tests/test_pixels.py
 demo: $(VENV)/.examples
 	$(BIN)/python examples/sequence_classifier.py
 
-test: lint
+test: lint build/.seaweedfs
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
@@ -40,7 +40,8 @@ interop:
 	.venv-interop/bin/pytest interop
 
 # The lowest versions that are supported. They have wheels only for Python 3.11 and 3.12.
-OLDEST_TESTS ?= tests/files tests/platforms tests/sources tests/torch tests/test_generators.py $(KERNEL_TESTS)
+OLDEST_TESTS ?= tests/files tests/platforms tests/shards tests/sources tests/torch \
+	tests/test_generators.py $(KERNEL_TESTS)
 oldest: $(OLDEST_VENV)/.oldest
 	$(OLDEST_VENV)/bin/pytest -n 2 --dist worksteal $(OLDEST_TESTS)
 
@@ -93,6 +94,13 @@ $(BENCH_VENV)/.bench: $(BUILD_INPUTS)
 $(OLDEST_VENV)/.oldest: requirements-oldest.txt $(BUILD_INPUTS)
 	test -x $(OLDEST_VENV)/bin/pip || $(OLDEST_PYTHON) -m venv $(OLDEST_VENV)
 	$(OLDEST_VENV)/bin/pip install -q -r requirements-oldest.txt -e '.[torch]'
+	touch $@
+
+# The S3 server of tests and benchmarks. Where it cannot be installed, they use moto.
+build/.seaweedfs:
+	mkdir -p build
+	micromamba create -q -y -p $(abspath build/seaweedfs) -c conda-forge seaweedfs=4.18 \
+		|| { rm -rf build/seaweedfs; echo "SeaweedFS is not installed, so moto stands in."; }
 	touch $@
 
 $(ARM)/.root: constraints.txt

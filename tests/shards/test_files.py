@@ -150,11 +150,11 @@ def test_version_1(data, surveyed):
     for number in range(2):
         lines = (f'{{"n": {row}, "text": "{"x" * 500}"}}\n' for row in range(10 + number))
         (data / f"{number}.jsonl").write_text("".join(lines))
-    shutil.copy(Path(__file__).with_name("version_1.index"), data / "_batchline-NAME.index")
+    shutil.copy(Path(__file__).with_name("version_1.index"), data / "_batchline-192ec9ec6d6a.index")
     shards = bl.Shards(data)
     assert not surveyed and shards["n"].tolist() == [*range(10), *range(11)]
     assert shards._stored_blocks().counts.tolist() == [8, 2, 8, 3]
-    assert shards._stored_blocks().digest == "DIGEST"
+    assert shards._stored_blocks().digest == "1fe9e0a03de23b3c8a252a6283a1b18a"
 
 
 def test_ten_billion_rows(data):

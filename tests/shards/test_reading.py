@@ -50,7 +50,7 @@ def test_resume(kind, data):
         assert_same(batch, batch_of(kind, numbers_in(batch)))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*rows jump")
 def test_forked_workers_read_after_their_parent_has(data, open_shards):
     write_shards(data, "parquet")
     shards = open_shards()

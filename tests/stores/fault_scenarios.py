@@ -208,7 +208,7 @@ def test_a_disk_that_fills_before_the_limit_is_reached_costs_no_row(upload, disk
 
 
 def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(store, upload, disk):
-    corpus, folder = upload(), disk(1 << 20)
+    corpus, folder = upload(each=512, group=512), disk(1 << 20)
     shards = corpus.open(cache=folder / "cache")
     (folder / "other").write_bytes(bytes(shutil.disk_usage(folder).free))
     with says(store.s3(), f"{folder}.*Free some space"):

@@ -88,7 +88,7 @@ def test_keys_come_from_an_aws_profile(store, upload, monkeypatch, tmp_path):
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
     assert bl.Shards(store.s3(), storage_options={**place, "profile": "lab"})[3]["cls"] == 3
     assert f"Credential={KEY}/" in store.relay.log[0].headers["Authorization"]
-    with pytest.raises(OSError, match="other.*could not be found"):
+    with pytest.raises(OSError, match=r"other.*could not be found"):
         bl.Shards(store.s3(), storage_options={**place, "profile": "other"})
 
 

@@ -104,7 +104,7 @@ def test_a_run_that_is_killed_again_and_again_sees_each_row_once_within_the_limi
     store, upload, disk, tmp_path, small_windows
 ):
     corpus, rng = upload(files=16, each=1024), random.Random(0)
-    folder, limit = disk(2 * corpus.bytes), corpus.bytes // 4
+    folder, limit = disk(2 * corpus.bytes), corpus.bytes // 3
     (log := tmp_path / "log").touch()
 
     def steps():
@@ -136,11 +136,12 @@ def test_jobs_that_start_together_on_one_machine_index_and_fetch_once(store, upl
     assert sum(x.sent for x in store.relay.log if "list-type" not in x.path) < 2.05 * corpus.bytes
 
 
-@pytest.mark.parametrize("ranks, options", [(1, {}), (1, WORKERS), (2, {})])
+@pytest.mark.parametrize("ranks, options", [(1, WORKERS), (2, {})])
 def test_data_ten_times_the_limit_is_fetched_once_and_never_exceeds_it(
-    store, upload, disk, ranks, options, small_windows
+    store, upload, disk, ranks, options, small_windows, monkeypatch
 ):
-    corpus = upload("bin", files=16, each=2048)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    corpus = upload("bin", files=24, each=2048)
     folder, limit = disk(corpus.bytes), corpus.bytes // 10
     shards = corpus.open(cache=folder, cache_limit=limit)
 

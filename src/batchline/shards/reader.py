@@ -1,10 +1,11 @@
 """One process's reading of some shards: which blocks it has open, and which it has asked for."""
 
+import math
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from concurrent.futures import Future
 from functools import cached_property, partial
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 
 from batchline.blocks import StorageError, Transfers
 from batchline.kernels import Gather, Indices, checked_rows
+from batchline.ranks import ranks_here
 from batchline.shards.layout import Layout
 from batchline.shards.leaves import Leaf, nested
 from batchline.sources.base import Source, gather_of
@@ -24,6 +26,7 @@ MAX_OPEN = 1024
 RECENT_ROWS = 1024
 _CLOSED = 1 << 62
 _TRIES = 4
+_NO_ROWS = np.empty(0, np.int64)
 
 
 class Window:
@@ -70,11 +73,12 @@ class Reader:
         self._layout, self._jobs, self._opening = layout, Jobs(), threading.Lock()
         self._window = Window(layout, {})
         self._recent = deque[Indices](maxlen=RECENT_ROWS)
+        self._rows_until_closing = math.inf
         self._expected: dict[int, None] = {}
         self._unread: set[int] = set()
         self._tally = _Tally(len(layout.counts))
         self._failure: tuple[int, float, StorageError] | None = None
-        self._room = layout.cache.capacity() // 2
+        self._room = layout.cache.capacity() * 2 // 3 // ranks_here()  # for what is mapped
         few = len(layout.counts) <= MAX_OPEN and layout.sizes.sum() <= self._room
         self._kept: dict[int, Any] | None = {} if few else None
         weakref.finalize(self, self._jobs.cancel)
@@ -100,7 +104,7 @@ class Reader:
         rows, window = checked_rows([index], self._layout.rows), self._window
         if not 0 <= window.places(rows)[0] < _CLOSED:
             window = self._open(rows)
-        self._recent.append(rows)
+        self._note(rows)
         return window.column(leaf)[window.places(rows)[0]]
 
     def expect(self, numbers: Indices) -> None:
@@ -115,12 +119,25 @@ class Reader:
 
     def _take(self, window: Window, rows: Indices, leaf: int | None) -> Any:
         if not window.is_whole:
-            self._recent.append(rows)
+            self._note(rows)
             rows = window.places(rows)
         if leaf is not None:
             return window.column(leaf).take(rows)
         batch = window.gather and window.gather.take(rows)
         return window.table.take(rows) if batch is None else batch
+
+    def _note(self, rows: Indices) -> None:
+        """Soon after others have opened, finished blocks close, so that their disk can be freed."""
+        self._recent.append(rows)
+        self._rows_until_closing -= len(rows)
+        if self._rows_until_closing < 0 and self._opening.acquire(blocking=False):
+            try:
+                self._rows_until_closing, blocks = math.inf, {}
+                self._add_recent(blocks)
+                if len(blocks) < len(self._window.blocks):
+                    self._window = Window(self._layout, blocks)
+            finally:
+                self._opening.release()
 
     def _open(self, rows: Indices) -> Window:
         """A window that has these rows."""
@@ -133,16 +150,18 @@ class Reader:
                 blocks |= self._wait_for(absent)
             self._add_recent(blocks)
             self._add_expected(blocks, known)
-            if self._kept is not None:
+            if self._kept is None:
+                self._rows_until_closing = _telling_rows(blocks)
+            else:
                 self._kept |= blocks
                 blocks = self._kept if len(self._kept) == len(layout.counts) else blocks
             self._window = window = Window(layout, blocks)
         return window
 
     def _add_recent(self, blocks: dict[int, Any]) -> None:
-        """Keep what was read lately. The more blocks are open, the rarer each is read."""
+        """Keep what was read lately, and what was opened early and has yet to be read."""
         before, layout, latest = self._window.blocks, self._layout, list[Indices]()
-        wanted = min(8 * len(before), RECENT_ROWS)
+        wanted = _telling_rows(before)
         for rows in reversed([*self._recent]):
             latest.append(rows[::-1])
             if (wanted := wanted - len(rows)) <= 0:
@@ -209,7 +228,9 @@ class Reader:
         return self._jobs.submit(number, job, self._layout.sizes.item(number), urgent)
 
 
-_NO_ROWS = np.empty(0, np.int64)
+def _telling_rows(blocks: Sized) -> int:
+    """So many rows touch every block that is still in use. The more are open, the rarer each is."""
+    return min(8 * len(blocks), RECENT_ROWS)
 
 
 class _Tally:

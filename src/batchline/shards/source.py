@@ -130,6 +130,7 @@ class ShardBlocks(Blocks):
 
     def check_room(self, needed: int) -> None:
         cache, url = self.layout.cache, self.layout.files.folder
+        needed += needed // 4  # sizes are guesses, and a finished window takes a moment to close
         if needed > cache.limit:
             raise ValueError(
                 f"cache_limit={cache.limit:,} is too small for {url}: its blocks that are open or "

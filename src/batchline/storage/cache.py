@@ -149,9 +149,8 @@ class Cache:
                 os.unlink(path)
         room, used = limit - _PAGE - _on_disk(size), os.pread(ledger, 20, 0)
         # Making more room than is needed spreads the cost of counting over many writes.
-        held = (
-            int(used) if used.isdigit() and int(used) <= room else self._evict(room - limit // 32)
-        )
+        fits = used.isdigit() and int(used) <= room
+        held = int(used) if fits else self._evict(room - limit // 32)
         os.pwrite(ledger, b"%020d" % (held + _on_disk(size)), 0)
         try:
             with open(draft, "wb") as file:
@@ -166,11 +165,10 @@ class Cache:
 
     def _evict(self, goal: int) -> int:
         """Remove files until at most `goal` bytes are left, and say how many are."""
-        files = sorted(self._files())
-        sizes = {path: size for _, size, path in files}
+        sizes = {path: size for _, size, path in sorted(self._files())}
         held, paths = sum(sizes.values()), [*sizes]
-        # Mapped files are spared, but not at the cost of what has just been fetched.
-        for candidates, spare in ((paths[: len(paths) // 2], True), (paths, False)):
+        # Mapped files are spared, but not at the cost of what has only just been fetched.
+        for candidates, spare in ((paths[: len(paths) * 7 // 8], True), (paths, False)):
             for path in candidates:
                 if held <= goal:
                     return held

@@ -88,13 +88,17 @@ class Order(ABC):
         return batching.steps(len(self))
 
     def check_room(self, share: float) -> None:  # noqa: B027
-        """If it `foresees`, raise unless a machine with this share of the ranks can cache enough."""
+        """If it `foresees`, raise unless the cache is enough for this share of the ranks."""
 
     # The rest matters only to an order that depends on more than its description.
 
     def begin(self, seed: int, at: Position) -> Plan:
         """As `plan`, for an epoch that is really run."""
         return self.plan(seed, at)
+
+    def recall(self, seed: int, epoch: int) -> Plan:
+        """As `plan`, for an epoch that may be long past or far off. It leaves no trace."""
+        return self.plan(seed, Position(epoch))
 
     def can_look_ahead(self) -> bool:
         """Whether the next epoch's `plan` may be asked for while this one runs."""

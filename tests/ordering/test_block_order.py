@@ -62,11 +62,11 @@ def test_workers_and_front_ends_change_nothing():
 
 
 def test_a_row_has_the_same_random_numbers_on_any_ranks():
-    data = Stored([4] * 20).map(lambda row: [row, bl.rng().integers(1 << 30)], rows=True)
+    data = Stored([4] * 20).map(lambda row: (row, bl.rng().integers(1 << 30)), rows=True)
 
     def drawn(world_size):
         loaders = (shuffled(data, 4, shard=(rank, world_size)) for rank in range(world_size))
-        return {tuple(row) for x in loaders for batch in x for row in batch.values.tolist()}
+        return {row for x in loaders for batch in x for row in zip(*batch, strict=True)}
 
     assert drawn(1) == drawn(3)
 
@@ -96,7 +96,7 @@ def test_a_few_blocks_are_shuffled_fully():
     loader = shuffled(Stored([3, 3, 3, 3]), 12)
     places = np.array([np.argsort(rows_of(loader)) for _ in range(600)])
     counts = np.array([np.bincount(column, minlength=12) for column in places.T])
-    assert 25 < counts.min() and counts.max() < 80  # of 50 each
+    assert counts.min() > 25 and counts.max() < 80  # of 50 each
 
 
 @pytest.mark.parametrize("nodes", [2, 3, 7, 32])

@@ -16,6 +16,7 @@ from batchline.torch import DataLoader as TorchLoader
 from tests.helpers import assert_same, check_resume
 from tests.ordering.stored import (
     Stored,
+    Wrapping,
     cut,
     global_batches,
     numbered,
@@ -60,6 +61,15 @@ def test_so_it_is_for_any_number_of_sources(sources):
 def test_roundings_do_not_add_up_over_many_stages():
     ramp = {7 * n: {"a": 300 - n, "b": n, "c": 20} for n in range(300)}
     assert worst_error(ramp, 2100) < 2
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_nor_do_they_fall_on_the_heaviest_source_when_others_come_and_go(seed):
+    generator, schedule = np.random.default_rng(seed), {}
+    for start in range(0, 2000, 50):
+        weights = generator.pareto(0.5, 100) * (generator.random(100) < 0.5)
+        schedule[start] = {f"s{n}": x for n, x in enumerate(weights)}
+    assert worst_error(schedule, 2000) < 2
 
 
 def test_it_is_exact_a_trillion_rows_in():
@@ -148,7 +158,7 @@ def test_each_node_fetches_about_its_share_of_a_mixture():
 class TestChangingItOnResume:
     """LitData's mixtures cannot change in mid-epoch."""
 
-    SIZES, WEIGHTS = {"a": 40, "b": 9}, {"a": 2, "b": 1}  # noqa: RUF012
+    SIZES, WEIGHTS = {"a": 40, "b": 9}, {"a": 2, "b": 1}
 
     @pytest.fixture
     def state(self):
@@ -225,15 +235,15 @@ class Told(torch.utils.data.Dataset):
         return 5
 
     def __getitem__(self, index):
-        return torch.tensor(100 * self.epoch + index)
+        return 100 * self.epoch + index
 
     def set_epoch(self, epoch):
         self.epoch = epoch + 1
 
 
-@pytest.mark.parametrize("options", [{}, {"collate_fn": torch.stack}])
+@pytest.mark.parametrize("options", [{}, {"collate_fn": torch.tensor}])
 def test_a_torch_dataset_can_be_a_source_and_is_told_the_epoch(options):
-    mix = bl.Mix({"told": Told(), "plain": torch.arange(5)}, {"told": 1, "plain": 1})
+    mix = bl.Mix({"told": Told(), "plain": np.arange(5)}, {"told": 1, "plain": 1})
     loader = TorchLoader(mix, 4, shuffle=True, seed=0, **options)
     for hundreds in (100, 200):
         assert sorted(rows_of(loader)) == [*range(5), *range(hundreds, hundreds + 5)]
@@ -254,11 +264,14 @@ MISUSES = {
     "split": lambda mix: mix.split([0.5, 0.5]),
     "filter": lambda mix: mix.filter(bool),
     "iterated": list,
+    "written": lambda mix: bl.write(mix, "never.arrow"),
+    "wrapped": lambda mix: DataLoader(Wrapping(mix), seed=0),
 }
 
 
 @pytest.mark.parametrize("misuse", MISUSES.values(), ids=MISUSES)
-def test_whatever_would_ignore_the_weights_is_refused(misuse):
+def test_whatever_would_ignore_the_weights_is_refused(misuse, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(TypeError, match="loader with seed= and no sampler"):
         misuse(numbered({"a": 4, "b": 4}, {"a": 1, "b": 3}))
 
@@ -295,3 +308,19 @@ def test_lanes_are_refused_as_they_need_their_own_order():
     mix = bl.Mix({"a": bl.Lanes(np.arange(100), lanes=2, length=5)}, {"a": 1})
     with pytest.raises(ValueError, match="Lanes"):
         DataLoader(mix, 2, seed=0)
+
+
+def test_a_source_that_changes_its_length_is_refused():
+    rows = list(range(5))
+    loader = shuffled(bl.Mix({"a": Wrapping(rows), "b": [7]}, {"a": 1, "b": 1}), 2)
+    rows.pop()
+    with pytest.raises(ValueError, match="'a' had 5 rows when this Mix was made, and now has 4"):
+        list(loader)
+
+
+def test_any_batch_of_any_rank_can_be_made_again():
+    mix = _mixed({0: dict.fromkeys(NAMES, 1), 150: {"a": 1, "f": 3}})
+    mix = mix.map(lambda row: (row, bl.rng().random()), rows=True)
+    loader, other = shuffled(mix, 6, shard=(2, 3), return_step=True), shuffled(mix, 6)
+    for batch, step in [*loader, *loader]:
+        assert_same(other.remake(step.epoch, step.number, shard=(2, 3)), (batch, step))

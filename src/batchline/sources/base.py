@@ -16,7 +16,7 @@ from batchline.sources.arraylike import ArrayLike
 from batchline.sources.layout import Holds, Layout, Path, Taken
 from batchline.sources.rows import lazy_rows
 from batchline.sources.splits import fold_rows, split_rows
-from batchline.tensors import is_tensor
+from batchline.tensors import has_axes, is_tensor
 
 
 class Work(IntEnum):
@@ -151,6 +151,11 @@ class Source(ABC):
         parts = split_rows(len(self), fractions, shuffle, seed, stratify, groups, gap)
         if shuffle and groups is None:
             _warn_of_overlap(self)
+        elif groups is None and stratify is None and _has_many_series(self):
+            warn(
+                "These windows come series after series, so this split is by series, not by time. "
+                "Use windows.split_by_time(fractions), or say groups=windows.series."
+            )
         return [self.select(rows) for rows in parts]
 
     def folds(
@@ -200,6 +205,10 @@ class Source(ABC):
         """How many of the following rows share data with a row."""
         return 0
 
+    def _series_numbers(self) -> Indices | None:
+        """Which series each row is from, if its rows are windows."""
+        return None
+
     def _row_settings(self) -> list[str]:
         """How it cuts its data into rows. A state from the middle of an epoch must match."""
         return []
@@ -223,10 +232,18 @@ class Source(ABC):
 
 def _warn_of_overlap(source: Source) -> None:
     if overlap := source._overlap():
+        remedy = f"split(shuffle=False, gap={overlap})"
+        if _has_many_series(source):
+            remedy = "windows.split_by_time(fractions), or groups=windows.series"
         warn(
             "These windows overlap, so a shuffled split leaks the same steps into every part. "
-            f"Use split(shuffle=False, gap={overlap})."
+            f"Use {remedy}."
         )
+
+
+def _has_many_series(source: Source) -> bool:
+    numbers = source._series_numbers()
+    return numbers is not None and bool((numbers != numbers[:1]).any())
 
 
 def gather_of(source: Source, tensors: bool) -> Gather | None:
@@ -241,6 +258,12 @@ def grouped(columns: Mapping[Any, Source], kind: type, tensors: bool) -> Gather 
 
 def of_rows(gather: Gather | None, rows: Indices | None) -> Gather | None:
     return gather if gather is None or rows is None else gather.after(Store([rows]).take)
+
+
+def blocks_in(source: Source) -> Blocks | None:
+    """Its blocks, unless it is of a subclass that has another length than its columns."""
+    blocks = source._stored_blocks()
+    return blocks if blocks and blocks.counts.sum() == len(source) else None
 
 
 def takes_batches(dataset: object) -> bool:
@@ -284,7 +307,7 @@ class Column(Source, ArrayLike):
         return [self[index] for index in indices]
 
     def _several(self, index: Any) -> Array | None:
-        if is_mask(index) or isinstance(index, slice | list | Column) or getattr(index, "ndim", 0):
+        if is_mask(index) or isinstance(index, slice | list | Column) or has_axes(index):
             return np.asarray(self.select(index))
         return np.asarray(self)[index] if isinstance(index, tuple) else None
 
@@ -335,6 +358,9 @@ class View(Source):
     def _overlap(self) -> int:
         return self._source._overlap()
 
+    def _series_numbers(self) -> Indices | None:
+        return None if (numbers := self._source._series_numbers()) is None else numbers[self._rows]
+
     def _row_settings(self) -> list[str]:
         return self._source._row_settings()
 
@@ -380,4 +406,4 @@ def is_mask(index: Any) -> bool:
         return bool(index) and isinstance(index[0], bool | np.bool_)
     if isinstance(index, Column):
         return len(index) > 0 and is_mask(index.take(np.zeros(1, np.int64)))
-    return getattr(index, "ndim", 0) > 0 and str(index.dtype).endswith(("bool", "boolean"))
+    return has_axes(index) and str(index.dtype).endswith(("bool", "boolean"))

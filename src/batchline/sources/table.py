@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from batchline.blocks import Blocks, selected
+from batchline.blocks import Blocks, aligned, selected
 from batchline.errors import annotate
 from batchline.kernels import Gather, Indices, Store
 from batchline.sources.base import (
@@ -24,6 +24,7 @@ from batchline.sources.base import (
 from batchline.sources.columns import column_of
 from batchline.sources.layout import Layout, Path
 from batchline.structure import rebuild
+from batchline.tensors import has_axes
 
 
 class Table(Source):
@@ -104,7 +105,7 @@ class Table(Source):
             return self._column(key)
         if type(key) is not int and (several := self._several(key)) is not None:
             return several
-        if not hasattr(key, "__index__") or getattr(key, "ndim", 0) > 0:
+        if not hasattr(key, "__index__") or has_axes(key):
             raise TypeError(
                 f"a Table is indexed by a column's name, a row's number or a mask, not by "
                 f"{type(key).__name__}. For several rows, use select() or take()."
@@ -183,11 +184,16 @@ class Table(Source):
         return self._indices
 
     def _stored_blocks(self) -> Blocks | None:
-        found = filter(None, (column._stored_blocks() for column in self._columns.values()))
-        return selected(next(found, None), self._rows)
+        return selected(aligned(x._stored_blocks() for x in self._columns.values()), self._rows)
 
     def _overlap(self) -> int:
         return max(column._overlap() for column in self._columns.values())
+
+    def _series_numbers(self) -> Indices | None:
+        for column in self._columns.values():
+            if (numbers := column._series_numbers()) is not None:
+                return numbers if self._rows is None else numbers[self._rows]
+        return None
 
     def _row_settings(self) -> list[str]:
         return [text for column in self._columns.values() for text in column._row_settings()]

@@ -1,6 +1,7 @@
 """A column acts as its NumPy array."""
 
 import operator
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -92,6 +93,22 @@ def test_what_is_no_mask_is_refused():
         column += 1
 
 
+def test_any_column_takes_a_mask_and_any_mask_may_be_empty():
+    lists = bl.Table.from_arrow(pa.table({"words": [["a"], ["b"]], "ids": [[1], [2, 3]]}))
+    mask = lists["ids"].lengths > 1
+    assert lists["words"][mask].tolist() == [["b"]] and lists["ids"][mask].lengths.tolist() == [2]
+    nothing = ARROW.select([])
+    assert len(nothing[nothing["flag"]]) == 0
+
+
+@pytest.mark.parametrize("column", [bl.Ragged([[1], [2]]), ARROW["n"].map(np.negative)])
+def test_a_column_that_cannot_give_a_mask_says_so(column):
+    for compare in operator.eq, operator.ne:
+        with pytest.raises(TypeError, match=r"cannot be compared with 1.*filter"):
+            compare(bl.Table({"label": column})["label"], 1)
+    assert column in [None, column] and column in {column}
+
+
 def test_a_column_is_still_a_key_and_images_are_not_compared():
     assert {ARROW["n"]: 1}[ARROW["n"]] == 1
     images = bl.Images(["no such file.png"], 8)
@@ -116,3 +133,11 @@ def test_indices_are_rows_of_the_original():
     own = Own()
     own.indices = "mine"
     assert (own.indices, own.select([1]).indices.tolist()) == ("mine", [1])
+
+
+@pytest.mark.parametrize("source", [ARROW, ARROW["n"], bl.Ragged([[0], [1], [2], [3]])])
+def test_what_is_joined_is_a_new_original(source):
+    joined = bl.concat([source.select([3]), source.select([2, 0])])
+    for copy in joined, pickle.loads(pickle.dumps(joined)):
+        assert copy.indices.tolist() == [0, 1, 2]
+        assert copy.select([2, 1]).select([0]).indices.tolist() == [2]

@@ -171,6 +171,12 @@ def test_joined_maps_are_padded_as_one(order):
         assert_same(batch, mapped(range(8)).take(order))
 
 
+def test_a_renamed_column_is_padded_as_it_was():
+    renamed = table_of(range(3)).map(lambda batch: {"labels": batch["ids"]})
+    batch = bl.concat([renamed, renamed]).take([1, 5])  # neither part's rows need padding
+    assert batch["labels"].values.tolist() == [[-1, 1], [2, 2]]
+
+
 def test_concat_asks_each_source_once_a_batch_and_resumes():
     calls = []
     part = Table({"n": range(4)}).map(lambda batch: calls.append(len(batch["n"])) or batch)

@@ -267,7 +267,19 @@ def test_filter_keeps_what_a_loop_would(numbers, limit):
         assert type(view) is Table and view.indices.tolist() == expected
 
 
-@pytest.mark.parametrize("predicate", [lambda b: b["text"] != "", lambda b: b["n"], lambda b: None])
+def test_a_batchs_text_compares_row_by_row():
+    kept = table().filter(lambda batch: (batch["n"] > 0) & (batch["text"] != "ccc"))
+    assert kept.indices.tolist() == [1, 3, 4, 5]
+    mapped = table().map(lambda batch: {**batch, "n": batch["n"] * (batch["text"] == "ii")})
+    assert_same(mapped.take([2, 5]), {"text": ["ccc", "ii"], "n": np.array([0, 5])})
+
+
+def test_a_view_of_a_map_computes_only_its_own_rows():
+    mapped = table().map(lambda row: {"share": 12 // int(row["n"])}, rows=True)
+    assert mapped.select([3, 2])["share"].tolist() == [4, 6]
+
+
+@pytest.mark.parametrize("predicate", [lambda b: "" in b["text"], lambda b: b["n"], lambda b: None])
 def test_a_predicate_must_judge_each_row(predicate):
     with pytest.raises(TypeError, match=r"(?s)boolean for each.*rows=True.*rows 0 to 5"):
         table().filter(predicate)

@@ -208,6 +208,13 @@ def test_a_lone_padded_is_the_input_ids():
     assert_same(inputs, {name: torch.tensor(rows) for name, rows in expected.items()})
 
 
+def test_labels_that_are_still_words_are_refused():
+    batch = {"input_ids": bl.Ragged([[1]]).take([0]), "label": ["spam"]}
+    with pytest.raises(TypeError, match=r"column 'label' is a list.*Vocabulary"):
+        model_inputs(batch)
+    assert model_inputs(batch | {"labels": np.ones(1, int)})["labels"].tolist() == [1]
+
+
 def test_it_needs_no_accelerate():
     run_python(
         code="""

@@ -2,7 +2,6 @@
 
 import bisect
 import json
-import operator
 import pickle
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -141,12 +140,6 @@ class Objects(Column):
         runs = np.column_stack([numbers[firsts], rows[firsts], np.diff(firsts, append=len(rows))])
         slices = [self._chunks[number].slice(row, count) for number, row, count in runs.tolist()]
         return slices or [self._chunks[0].slice(0, 0)]
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.take(np.array([operator.index(index)]))[0]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(np.fromiter(self.tolist(), object, len(self)), dtype)
 
     def _work(self) -> Work:
         return Work.GATHER

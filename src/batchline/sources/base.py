@@ -1,5 +1,6 @@
 """The contract of a source, and views of one."""
 
+import copy
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -314,12 +315,17 @@ class Column(Source, ArrayLike):
             return np.asarray(self.select(index))
         return np.asarray(self)[index] if isinstance(index, tuple) else None
 
+    def __repr__(self) -> str:
+        return f"<column of {len(self):,} rows>"
+
     def _layout(self, path: Path) -> Layout:
         return Holds.ROWS
 
 
 class View(Source):
     """Some rows of another source."""
+
+    _is_original = False  # set where the user has never seen the source under it
 
     def __init__(self, source: Source, rows: Indices) -> None:
         self._source, self._rows = source, rows
@@ -352,7 +358,9 @@ class View(Source):
     def _layout(self, path: Path) -> Layout:
         return self._source._layout(path)
 
-    def _origin(self) -> Indices:
+    def _origin(self) -> Indices | None:
+        if self._is_original:
+            return None
         return self._rows if (rows := self._source._origin()) is None else rows[self._rows]
 
     def _overlap(self) -> int:
@@ -368,13 +376,46 @@ class View(Source):
         self._source._check_loader(**{**settings, "sequential": False})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._source, self._rows)
+        return type(self), (self._source, self._rows), {"_is_original": self._is_original}
 
 
 class ColumnView(View, Column):
     """Some rows of a column."""
 
     _work, _gather = View._work, View._gather
+
+
+def narrowed(source: Any, rows: Indices) -> Any:
+    """A view of a source that is its own kind of view, as `Table` and `Ragged` are.
+
+    Their `_rows` say where the rows are stored, and their `_indices` what the user calls them.
+    """
+    view = copy.copy(source)
+    view._rows = source._stored_rows(rows)
+    if source._indices is source._rows:
+        view._indices = view._rows
+    else:
+        view._indices = rows if source._indices is None else source._indices[rows]
+    return view
+
+
+def as_original(view: Any) -> Any:
+    """A new view, with its `indices` made to count from 0."""
+    if isinstance(view, View):
+        view._is_original = True
+    else:
+        view._indices = None
+    return view
+
+
+def not_comparable(source: Source, other: object) -> Any:
+    """An `__eq__` for what can be a table's column, but is not one value a row."""
+    if isinstance(other, int | float | str | np.generic):
+        raise TypeError(
+            f"{source!r} cannot be compared with {other!r}, as only a column that stores one "
+            "value a row can. Use filter(..., rows=True)."
+        )
+    return NotImplemented
 
 
 def reads_like(source: Source, kind: type[Source]) -> bool:
@@ -405,5 +446,5 @@ def is_mask(index: Any) -> bool:
     if isinstance(index, list):
         return bool(index) and isinstance(index[0], bool | np.bool_)
     if isinstance(index, Column):
-        return len(index) > 0 and is_mask(index.take(np.zeros(1, np.int64)))
+        return is_mask(index.take(np.arange(min(len(index), 1))))
     return has_axes(index) and str(index.dtype).endswith(("bool", "boolean"))

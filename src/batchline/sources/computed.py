@@ -1,5 +1,6 @@
 """Running the user's functions over a source: `map` and `filter`."""
 
+import copy
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,12 +13,13 @@ from batchline.errors import annotate
 from batchline.kernels import Array, Indices, checked_rows
 from batchline.order import Order
 from batchline.seeding import aside
-from batchline.sources.base import Source, batch_source
+from batchline.sources.base import Source, batch_source, not_comparable
 from batchline.sources.composed import for_each_row
 from batchline.sources.joined import join
 from batchline.sources.layout import Holds, Layout, Path, Taken
 from batchline.sources.results import Results, checked_ragged, size_of, stored, taken
 from batchline.sources.table import Table
+from batchline.structure import Padded, is_text, map_leaves
 
 _PIECE_BYTES, PIECE_ROWS = 16 << 20, 1024
 _LOOKED_AT = 256  # rows, for one that shows what a column of empty lists is made of
@@ -28,8 +30,11 @@ Piece = TypeVar("Piece")
 class Mapped(Source):
     """What a function makes of another source, row for row."""
 
+    __eq__, __hash__ = not_comparable, object.__hash__
+
     def __init__(self, source: Source, function: Any, rows: bool, ragged: Any) -> None:
         self._source, self._function, self._by_row = batch_source(source), function, rows
+        self._whole = self._source  # where a view, too, looks for examples
         self._ragged = checked_ragged(ragged)
         self._layouts: dict[Path, Layout] = {}  # of the latest batch
         self._examples: dict[Path, Any] = {}
@@ -42,8 +47,13 @@ class Mapped(Source):
         rows = checked_rows(indices, len(self))
         if len(rows):
             return taken(self._columns(Taken(self._source, rows)), np.arange(len(rows)))
-        first = checked_rows([0], len(self))  # only a row shows the structure
-        return taken(self._columns(Taken(self._source, first)), rows)
+        first = checked_rows([0], len(self._whole))  # only a row shows the structure
+        return taken(self._columns(Taken(self._source if len(self) else self._whole, first)), rows)
+
+    def select(self, indices: Any) -> "Mapped":
+        view = copy.copy(self)
+        view._source = self._source.select(indices)
+        return view
 
     def computed(self, rows: Indices) -> tuple[Source, int]:
         """These rows as a source in memory, without padding. And about how many bytes that took."""
@@ -60,7 +70,7 @@ class Mapped(Source):
         if self._by_row:
             columns = results.of_rows(for_each_row(self._function, given.rows(), rows))
         else:
-            columns = results.of_batch(self._function(given.batch))
+            columns = results.of_batch(self._function(_with_texts(given.batch)))
         self._layouts.update(results.layouts)
         self._examples.update(results.examples)
         return columns
@@ -86,9 +96,10 @@ class Mapped(Source):
 
     def _example(self, path: Path) -> Any:
         if path not in self._examples:
-            for row in np.linspace(0, len(self) - 1, min(len(self), _LOOKED_AT), dtype=np.int64):
+            size = len(self._whole)
+            for row in np.linspace(0, size - 1, min(size, _LOOKED_AT), dtype=np.int64):
                 with aside(), suppress(Exception):  # a bad row raises in its own batch
-                    self._columns(Taken(self._source, row[None]), looks_around=False)
+                    self._columns(Taken(self._whole, row[None]), looks_around=False)
                 if path in self._examples:
                     break
         return self._examples.setdefault(path, None)
@@ -135,7 +146,7 @@ def accepted(source: Source, predicate: Callable[[Any], Any], by_row: bool) -> A
         size = size_of(given.batch)
         if by_row:
             return np.array(for_each_row(truth, given.rows(), rows)), size
-        mask = np.array(answer := predicate(given.batch))
+        mask = np.array(answer := predicate(_with_texts(given.batch)))
         if mask.dtype != bool or mask.shape != rows.shape:
             raise TypeError(
                 f"the predicate must return a boolean for each of a batch's {len(rows)} rows, not "
@@ -160,6 +171,22 @@ def in_pieces(
             raise
         yield piece
         start, count = end, min(count * _PIECE_BYTES // (used + 1) + 1, 4 * count, most)
+
+
+class Texts(list[Any]):
+    """A batch's strings. A plain list would make `batch["part"] == "test"` a single False."""
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, str | bytes | None):
+            return np.array([text == other for text in self], bool)
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        return ~(self == other) if isinstance(other, str | bytes | None) else super().__ne__(other)
+
+
+def _with_texts(batch: Any) -> Any:
+    return map_leaves(lambda x: Texts(x) if is_text(x) else x, batch, (list, Padded))
 
 
 def _check_callable(method: str, function: Any) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from batchline.kernels import Indices, checked_rows
 from batchline.seeding import context_for, row_contexts
-from batchline.sources.base import Column, ColumnView, Source, View, Work, reads_like
+from batchline.sources.base import Column, ColumnView, Source, View, Work, as_original, reads_like
 from batchline.sources.buffer import Buffer
 from batchline.sources.composed import Declined, Picked, Stacked
 from batchline.sources.dense import Dense
@@ -79,7 +79,8 @@ def join(parts: Sequence[Source], singly: bool = False) -> Source:
         start + (np.arange(size, dtype=np.int64) if rows is None else rows)
         for start, size, rows in zip(accumulate([0, *sizes[:-1]]), sizes, selections, strict=True)
     ]
-    return whole.select(np.concatenate(rows))
+    joined: Source = as_original(whole.select(np.concatenate(rows)))
+    return joined
 
 
 def _without_views(source: Any) -> tuple[Any, Indices | None]:

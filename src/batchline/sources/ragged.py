@@ -1,6 +1,5 @@
 """Sequences of varying length, padded as they are batched."""
 
-import copy
 import operator
 import sys
 from collections.abc import Iterable
@@ -10,7 +9,15 @@ import numpy as np
 
 from batchline.errors import whole_number
 from batchline.kernels import Array, Gather, Indices, Sequences, Store
-from batchline.sources.base import Source, Work, of_rows, reads_like, selected_rows
+from batchline.sources.base import (
+    Source,
+    Work,
+    narrowed,
+    not_comparable,
+    of_rows,
+    reads_like,
+    selected_rows,
+)
 from batchline.sources.buffer import Buffer, encode_item
 from batchline.sources.exact import exact_array
 from batchline.sources.flattening import (
@@ -49,6 +56,8 @@ class Ragged(Source):
     """
 
     _multiple = 1  # in pickles of the first release
+    _indices: Indices | None = None  # set in a view
+    __eq__, __hash__ = not_comparable, object.__hash__
 
     def __init__(
         self,
@@ -159,11 +168,12 @@ class Ragged(Source):
         if not reads_like(self, Ragged):
             # The override may keep data of its own, so it must go on seeing its own row numbers.
             return super().select(indices)  # type: ignore[return-value]
-        view = copy.copy(self)
-        view._rows = self._stored_rows(selected_rows(indices, len(self)))
+        view: Self = narrowed(self, selected_rows(indices, len(self)))
         return view
 
     def __getitem__(self, index: Any) -> Any:
+        if type(index) is not int and (several := self._several(index)) is not None:
+            return several
         starts, lengths = self._spans([operator.index(index)])
         return self._values.finish(self._values.store.windows(starts, lengths[0])[0])
 
@@ -215,7 +225,7 @@ class Ragged(Source):
         return options | ({"pad_to_multiple_of": self._multiple} if self._multiple > 1 else {})
 
     def _origin(self) -> Indices | None:
-        return self._rows
+        return self._indices
 
     def _work(self) -> Work:
         return Work.GATHER

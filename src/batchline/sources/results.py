@@ -106,8 +106,8 @@ class Results:
         if isinstance(value, Padded):
             if options is not None:
                 return unpadded(value, self._inherited(path) | options)
-            is_given = value is self._before.get(path)
-            self.layouts[path] = self._given.source._layout(path) if is_given else None
+            given = next((at for at, column in self._before.items() if column is value), None)
+            self.layouts[path] = None if given is None else self._given.source._layout(given)
             return value
         if options is not None:
             return Ragged(value, **self._inherited(path) | options)

@@ -85,9 +85,8 @@ class Storable:
         seen = seen_padding(batch)
         options = self._paddings.setdefault(path, seen or (layout if type(layout) is dict else {}))
         stored = {"pad_value": options.get("pad_value", 0), "side": options.get("side", "right")}
-        if (
-            seen and seen != stored and repr(seen) != repr(stored) and path not in self._warned
-        ):  # NaN
+        differs = seen != stored and repr(seen) != repr(stored)  # NaN is not equal to itself
+        if seen and differs and path not in self._warned:
             self._warned.add(path)
             warn(
                 f"The first batch did not show how column {path[-1]!r} is padded. Read the file "

@@ -1,6 +1,5 @@
 """Columns of equal length, batched together."""
 
-import copy
 import operator
 import os
 from collections.abc import Iterator, Mapping
@@ -14,8 +13,10 @@ from batchline.kernels import Gather, Indices, Store
 from batchline.sources.base import (
     Source,
     Work,
+    as_original,
     batch_source,
     grouped,
+    narrowed,
     of_rows,
     reads_like,
     selected_rows,
@@ -72,9 +73,7 @@ class Table(Source):
         from batchline.sources.arrow import columns_of
 
         columns, rows = columns_of(data)
-        table = cls(columns) if rows is None else cls(columns).select(rows)
-        table._indices = None
-        return table
+        return cls(columns) if rows is None else as_original(cls(columns).select(rows))
 
     def __len__(self) -> int:
         return self._size
@@ -136,12 +135,9 @@ class Table(Source):
         if not reads_like(self, Table):
             # The override may keep data of its own, so it must go on seeing its own row numbers.
             return super().select(indices)  # type: ignore[return-value]
-        view, rows = copy.copy(self), selected_rows(indices, len(self))
-        view._rows, view._size = self._stored_rows(rows), len(rows)
-        if self._indices is self._rows:
-            view._indices = view._rows
-        else:
-            view._indices = rows if self._indices is None else self._indices[rows]
+        rows = selected_rows(indices, len(self))
+        view: Self = narrowed(self, rows)
+        view._size = len(rows)
         return view
 
     def __repr__(self) -> str:

@@ -42,7 +42,18 @@ def model_inputs(batch: Any, *, model: Any = None) -> dict[str, Any]:
         ([[-100, 2, 3, -100, 5, -100]], [[0, 1, 2, 0, 1, 0]])
     """
     inputs = _arguments(to_tensors(batch), wants=lambda name: True)
+    if isinstance(batch, Mapping):
+        _check_not_left_out(batch, inputs)
     return inputs if model is None else suited_to(model, inputs)
+
+
+def _check_not_left_out(batch: Mapping[str, Any], inputs: dict[str, Any]) -> None:
+    for name, argument in ("input_ids", "input_ids"), ("labels", "labels"), ("label", "labels"):
+        if name in batch and argument not in inputs:
+            raise TypeError(
+                f"column {name!r} is a list, which a model cannot take: {batch[name]!r:.60}. Turn "
+                "words into ids with a Vocabulary, wrap sequences in Ragged, or drop the column."
+            )
 
 
 class TokenizerPadding(NamedTuple):

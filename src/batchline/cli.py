@@ -55,7 +55,7 @@ def _inspect(given: argparse.Namespace) -> Iterator[str]:
 
     batch_size = whole_number("--batch-size", given.batch_size)
     scan, summary = _run(given, lambda tables: summarise(tables, batch_size))
-    files = [{"path": file.name, **file.detected, **scan.reader.detected} for file in scan.files]
+    files = [{"path": file.name, **file.detected} for file in scan.files]
     if given.json:
         yield from json.dumps(_jsonable({"files": files, **summary}), indent=2).splitlines()
         return

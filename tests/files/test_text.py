@@ -36,7 +36,7 @@ def test_a_row_for_each_line(read, blocks, end, encoding):
         ("à la, à la, à la", "cp1252"),
         ("Привет, как твои дела", "cp1251"),
         ("Nie można otworzyć pliku, ponieważ ścieżka jest błędna. Spróbuj później", "cp1250"),
-        ("Dosya açılamadı, çünkü bağlantı başarısız oldu. Kullanıcı adı yanlış", "cp1254"),
+        ("Dosya açılamadı, çünkü bağlantı başarısız oldu. Kullanıcı adı yanlış", "cp1254"),  # noqa: RUF001
         ("これは日本語の文章です", "cp932"),
         ("これは日本語の文章です", "euc-jp"),
         ("이 영화는 정말 재미있어요", "cp949"),

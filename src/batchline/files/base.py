@@ -2,9 +2,9 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from batchline.errors import whole_number
 
@@ -16,6 +16,8 @@ ALIGNED = r"\s+"
 """The delimiter of columns that are lined up with spaces."""
 QUOTED = r"""(?<![\w'"])b?(?:'(?>[^'\\]|\\.)*+'|"(?>[^"\\]|\\.)*+")"""
 """Matches the text of a file within a message, as `excerpt` puts it there."""
+
+Known = TypeVar("Known")
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Piece(NamedTuple):
     """Names the file and the line of one of its rows."""
 
 
-class Reader(ABC):
+class Reader(ABC, Generic[Known]):
     """Reads files of one format as the parts of one table.
 
     A reader starts from the narrowest types and widens them as it meets values that do not fit.
@@ -89,13 +91,14 @@ class Reader(ABC):
 
     def __init__(self, options: Options, partitions: Sequence[str]) -> None:
         self.options, self._partitions = options, partitions
-        self.detected: dict[str, Any] = {}
-        """What was found out about all files together."""
+        self.known: dict[str, Known] = {}
+        """What each wanted column has shown of its type."""
+        self.found: dict[str, Collection[str]] = {}
+        """The names of each file's columns."""
         self.warnings: dict[str, str] = {}
         """For some columns and files, what the user should know about them."""
         self.bounded = True
         """Whether pieces must be small. That can cost time, and is no use if all are kept."""
-        self._first: tuple[str, Sequence[str]] | None = None
 
     @abstractmethod
     def pieces(self, file: "File") -> Iterator[Piece]:
@@ -103,12 +106,12 @@ class Reader(ABC):
 
     def verdict(self) -> object:
         """How values are being read, in a form that compares with ==."""
-        return None
+        return [*self.known.items()]
 
-    def settle(self) -> None:  # noqa: B027
+    def settle(self) -> None:
         """Decide what only the whole of the files can tell."""
 
-    def check_columns(self, path: str, where: str, found: Sequence[str]) -> None:
+    def check_columns(self, path: str, where: str, found: Collection[str]) -> None:
         """Raise unless a file has the columns that the options name, and those of the others."""
         for option in ("columns", "types", "missing", "fill"):
             given = getattr(self.options, option) or ()
@@ -118,9 +121,8 @@ class Reader(ABC):
                         f"{path} has no column {name!r}, which {option}= names. "
                         f"Its columns are {excerpt([*found, *self._partitions], 300)}."
                     )
-        if self._first is None or self._first[0] == path:
-            self._first = path, found
-        first, expected = self._first
+        self.found[path] = found
+        first, expected = next(iter(self.found.items()))
         if self.options.columns is None and {*found} != {*expected}:
             raise ValueError(
                 f"{where}: the columns are {excerpt([*found], 300)}, but {first} has "
@@ -140,8 +142,8 @@ def grouped(parts: Iterable[Any], size: int) -> Iterator[list[Any]]:
     yield group
 
 
-def name_line(path: str, lines: Sequence[int], row: int) -> str:
-    return f"{path}, line {lines[row] if row < len(lines) else 1}"
+def name_row(path: str, numbers: Sequence[int], row: int, unit: str = "line") -> str:
+    return f"{path}, {unit} {numbers[row] if row < len(numbers) else 1}"
 
 
 def excerpt(value: object, limit: int = 60) -> str:

@@ -7,8 +7,7 @@ import typing
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, date, datetime
-from decimal import Decimal, InvalidOperation
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from batchline.files.base import excerpt
-from batchline.files.cells import MISFIT, first_misfit, matches, tidy, with_decimal_point
+from batchline.files.cells import MISFIT, first_misfit, matches, require, tidy, with_decimal_point
 from batchline.sources.arrow_columns import Objects
 from batchline.sources.arrow_types import (
     JSON,
@@ -29,16 +28,10 @@ from batchline.sources.arrow_types import (
     with_items,
 )
 
-_PYTHON_TYPES = {
-    str: pa.large_string(),
-    bytes: pa.large_binary(),
-    date: pa.date32(),
-    datetime: pa.timestamp("us"),
-    object: JSON,
-    "object": JSON,
-}
+_PYTHON_TYPES = {date: pa.date32(), datetime: pa.timestamp("us"), object: JSON, "object": JSON}
+_UNSIZED = {"U": pa.large_string(), "S": pa.large_binary()}  # NumPy's kinds for str and bytes
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
-_ITEM = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[][()]|[^][()\s,]+""")
+_QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 
 
 def arrow_type(wanted: Any) -> Any:
@@ -53,7 +46,7 @@ def arrow_type(wanted: Any) -> Any:
         return _PYTHON_TYPES[wanted]
     try:
         dtype = np.dtype(wanted)
-        kind = pa.large_string() if dtype.kind == "U" else pa.from_numpy_dtype(dtype.base)
+        kind = _UNSIZED[dtype.kind] if dtype.kind in _UNSIZED else pa.from_numpy_dtype(dtype.base)
     except (TypeError, NotImplementedError):
         raise TypeError(
             f"types= cannot use {wanted!r}. Give str, int, float, bool, a NumPy dtype, list[int], "
@@ -70,13 +63,8 @@ def blank_out(column: Any, words: list[str]) -> Any:
         column = plain(column)
     if is_text(column.type):
         found = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(words, column.type))
-    elif types.is_integer(column.type):
-        limits = np.iinfo(column.type.to_pandas_dtype())
-        whole = [int(n) for n in _numbers(words) if limits.min <= n <= limits.max and n == int(n)]
-        found = pc.is_in(column, pa.array(whole, column.type))
-    elif types.is_floating(column.type):
-        numbers = pa.array(map(float, _numbers(words)), pa.float64())
-        found = pc.is_in(column, numbers.cast(column.type))
+    elif types.is_integer(column.type) or types.is_floating(column.type):
+        found = pc.is_in(column, pa.array([_number(w, column.type) for w in words], column.type))
     else:
         return column
     if not pc.any(found).as_py():
@@ -110,8 +98,7 @@ def fill_in(name: str, column: Any, value: Any) -> Any:
     column = _without_nan(plain(column))
     try:
         filler = pa.scalar(value)
-        if is_text(filler.type) != is_text(column.type) and not types.is_null(column.type):
-            raise ValueError
+        require(is_text(filler.type) == is_text(column.type) or types.is_null(column.type))
         if types.is_null(column.type) or (
             isinstance(value, float) and types.is_integer(column.type)
         ):
@@ -147,19 +134,19 @@ def _cast(kind: Any, wanted: Any, decimal: str | None, column: Any) -> Any:
         column = _without_nan(column)
     if is_text(column.type) and not (is_text(kind) or kind == pa.large_binary()):
         column = _parse(tidy(column), kind, wanted, decimal)
-    values = column.cast(kind)
-    before, after = _leaves(column), _leaves(values)
+    if _has_items(column.type) and _has_items(kind):
+        mark = decimal if _has_items(item := kind.value_type) else None
+        return with_items(column, partial(_cast, item, item, mark)).cast(kind)
+    before, after = column, column.cast(kind)
     if types.is_floating(after.type) and types.is_floating(before.type):
         infinite = [np.isinf(part.to_numpy(zero_copy_only=False)).sum() for part in (before, after)]
-        if infinite[0] != infinite[1]:
-            raise ValueError
+        require(infinite[0] == infinite[1])
     # Arrow makes True of any number, and a date of any time.
     lax = types.is_boolean(after.type) or (
         types.is_date(after.type) and types.is_temporal(before.type)
     )
-    if lax and not after.cast(before.type).equals(before):
-        raise ValueError
-    return values
+    require(not lax or after.cast(before.type).equals(before))
+    return after
 
 
 def _parse(cells: Any, kind: Any, wanted: Any, decimal: str | None) -> Any:
@@ -168,68 +155,48 @@ def _parse(cells: Any, kind: Any, wanted: Any, decimal: str | None) -> Any:
         times = [datetime.strptime(text, wanted) for text in coded.dictionary.to_pylist()]
         times = [time.astimezone(UTC) if time.tzinfo else time for time in times]
         return pa.array(times, kind).take(coded.indices)
-    if is_list(kind) or types.is_fixed_size_list(kind):
-        return _parse_lists(cells, kind, decimal)
+    if _has_items(kind):
+        return _split(cells, kind, decimal)
     if types.is_integer(kind) or types.is_floating(kind):
         if decimal is not None:
             cells = with_decimal_point(cells, decimal)
         if types.is_floating(kind):
             return cells.cast(pa.float64())
-        if pc.any(matches(cells, "[xX]")).as_py():
-            raise ValueError
+        require(not pc.any(matches(cells, "[xX]")).as_py())
         return pc.replace_substring_regex(cells, r"^\+|\.0{0,2}$", "").cast(kind)
     if types.is_timestamp(kind) and pc.any(matches(cells, r":.*[Z+-]")).as_py():
         return cells.cast(pa.timestamp(kind.unit, "UTC"))
     return cells.cast(kind)
 
 
-def _parse_lists(cells: Any, kind: Any, decimal: str | None) -> Any:
-    """Lists as JSON, Python or NumPy print them. Flat numbers need no brackets."""
-    item, depth, shape = kind, 0, pa.large_string()
-    while is_list(item) or types.is_fixed_size_list(item):
-        item, depth, shape = item.value_type, depth + 1, pa.large_list(shape)
+def _split(cells: Any, kind: Any, decimal: str | None) -> Any:
+    """The items of lists, as JSON, Python or NumPy print them. Flat numbers need no brackets."""
+    if is_text(item := kind.value_type) or _has_items(item):
+        require(pc.all(matches(cells, f"^{_printed(kind)}$"), min_count=0).as_py())
+        find, read = re.compile(_printed(item)).findall, _unquoted if is_text(item) else str
+        rows = [text and [*map(read, find(text[1:-1]))] for text in cells.to_pylist()]
+        return pa.array(rows, pa.large_list(pa.large_string()))
     # A gap between commas would shift the items, and 1,5 may be one number.
     doubtful = r"(^|[\[(,])\s*," + r"|\d,\d" * (decimal == "," and types.is_floating(item))
-    if not is_text(item) and pc.any(matches(cells, doubtful)).as_py():
-        raise ValueError
-    if depth == 1 and not is_text(item):
-        inside = pc.replace_substring_regex(cells, r"(?s)^\[(.*)\]$|^\((.*)\)$", r"\1\2")
-        bare = pc.utf8_trim_whitespace(pc.replace_substring(inside, ",", " "))
-        nothing = pa.scalar([], pa.list_(cells.type))
-        lists = pc.if_else(pc.equal(bare, ""), nothing, pc.utf8_split_whitespace(bare))
-    else:
-        rows = [text and _nested(text, depth, is_text(item)) for text in cells.to_pylist()]
-        lists = pa.array(rows, shape)
-    change = partial(_cast, item, item, None)
-    for _ in range(depth):
-        change = partial(with_items, change=change)
-    return change(lists)
+    require(not pc.any(matches(cells, doubtful)).as_py())
+    inside = pc.replace_substring_regex(cells, r"(?s)^\[(.*)\]$|^\((.*)\)$", r"\1\2")
+    bare = pc.utf8_trim_whitespace(pc.replace_substring(inside, ",", " "))
+    nothing = pa.scalar([], pa.list_(cells.type))
+    return pc.if_else(pc.equal(bare, ""), nothing, pc.utf8_split_whitespace(bare))
 
 
-def _nested(text: str, depth: int, quoted: bool) -> list[Any]:
-    """One printed list, `depth` levels deep, with its items as text."""
-    open_lists: list[list[Any]] = [[]]
-    for token in _ITEM.findall(text):
-        if token in "[(" and len(open_lists) <= depth:
-            open_lists.append([])
-        elif token in "])" and len(open_lists) > 1:
-            closed = open_lists.pop()
-            open_lists[-1].append(closed)
-        elif len(open_lists) == depth + 1 and quoted == (token[0] in "'\""):
-            open_lists[-1].append(_unquoted(token) if quoted else token)
-        else:
-            raise ValueError
-    ((whole,),) = open_lists
-    return whole  # type: ignore[no-any-return]
+def _printed(kind: Any) -> str:
+    """A pattern for a value of this type within a list."""
+    if _has_items(kind):
+        return rf"[\[(]\s*(?:(?:{_printed(kind.value_type)})[\s,]*)*[\])]"
+    return _QUOTED if is_text(kind) else r"[^\[\]()\s,]+"
 
 
 def _unquoted(token: str) -> str:
-    with suppress(ValueError):
-        return str(json.loads(token))
     try:
+        return str(json.loads(token))
+    except ValueError:
         return str(ast.literal_eval(token))
-    except SyntaxError:
-        raise ValueError from None
 
 
 def _without_nan(column: Any) -> Any:
@@ -238,19 +205,15 @@ def _without_nan(column: Any) -> Any:
     return pc.if_else(pc.is_nan(column), pa.scalar(None, column.type), column)
 
 
-def _leaves(column: Any) -> Any:
-    while is_list(column.type) or types.is_fixed_size_list(column.type):
-        column = column.flatten()
-    return column
+def _has_items(kind: Any) -> bool:
+    return is_list(kind) or bool(types.is_fixed_size_list(kind))
 
 
 def _is_time_format(wanted: Any) -> bool:
     return isinstance(wanted, str) and "%" in wanted
 
 
-def _numbers(words: list[str]) -> list[Decimal]:
-    numbers = []
-    for word in words:
-        with suppress(InvalidOperation):
-            numbers.append(Decimal(word))
-    return [number for number in numbers if not number.is_nan()]
+@cache
+def _number(word: str, kind: Any) -> Any:
+    with suppress(*MISFIT):
+        return _cast(kind, kind, None, pa.array([word]))[0].as_py()

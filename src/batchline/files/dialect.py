@@ -48,19 +48,19 @@ class Dialect:
         self._unfinished = re.compile(rb"(?>%b%b)*+%b" % (field, gap, _OPEN_QUOTE))
         self._spaces = re.compile(rb"(%b(?:%b|%b)) *+" % (field, mark, _LINE_END))
 
-    def records(self, data: bytes) -> Iterator[Record]:
-        """Rows up to one that is malformed or too wide. Too slow for more than a look."""
+    def records(self, block: Block) -> Iterator[Record]:
+        """Rows up to one that is malformed. Too slow for more than a look."""
         start = end = 0
         fields: list[str] = []
-        while match := self._field.match(data, end):
+        while match := self._field.match(block.data, end):
             field, end = match[1].decode(), match.end()
             if self.quoted and field.startswith('"'):
                 field = field[1:-1].replace('""', '"')
             fields.append(field)
-            if not match[2] or len(fields) > MAX_COLUMNS:
+            if len(fields) > MAX_COLUMNS:
+                raise ValueError(f"{block.where(start)}: over the limit of {MAX_COLUMNS:,} columns")
+            if not match[2]:
                 yield Record(fields, start, end, sum(map(bool, map(str.strip, fields))))
-                if match[2]:
-                    return
                 start, fields = end, []
 
     def without_spaces(self, data: bytes) -> bytes:
@@ -106,11 +106,9 @@ def is_quoted(file: TextFile, delimiter: str) -> bool:
     """Whether quotes enclose fields. Between tabs or spaces, they are often just text."""
     if delimiter == " ":
         return not any(re.search(rb'(?m)^" [^"\n]*$', block.data) for block in file.blocks())
-    return delimiter != "\t" or _tabs_are_quoted(file)
-
-
-def _tabs_are_quoted(file: TextFile) -> bool:
-    """A program that quotes leaves no stray quote anywhere, and quotes only for a reason."""
+    if delimiter != "\t":
+        return True
+    # A program that quotes leaves no stray quote anywhere, and quotes only for a reason.
     reason = doubt = None  # the lines of a field that had a reason, and of one that shows none
     rest = Block(b"", 1, file.path)
     for block in file.blocks():
@@ -139,7 +137,7 @@ def _tabs_are_quoted(file: TextFile) -> bool:
                 f"{file.path}: line {reason} is quoted as spreadsheets do it, but line "
                 f"{block.line_at(stray or 0)} has a stray quote. Pass quoted=True or quoted=False."
             )
-        rest.check_size(len(rest.data))
+        rest.check_size()
     if reason or rest.data:
         return bool(reason)
     if doubt:
@@ -165,7 +163,7 @@ def _find_quotes(data: bytes, delimiter: str) -> tuple[np.ndarray, int | None]:
     quotes = np.flatnonzero(codes == ord('"'))
     beside = quotes + 1
     beside[::2] -= 2  # before the first byte comes the last, which is a line end
-    neighbours = codes.take(beside).tobytes()
+    neighbours = codes.take(beside, mode="wrap").tobytes()
     if stray := neighbours.translate(None, f'{delimiter}"\r\n'.encode()):
         return quotes, int(quotes[neighbours.index(stray[0])])
     return quotes, None

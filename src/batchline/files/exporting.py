@@ -86,9 +86,7 @@ def _values(source: Any, rows: Indices) -> Any:
     if kind is Ragged:
         return _unpadded(source, rows)
     if kind in (Strings, Coded):
-        return pa.array(
-            source.take(rows), pa.large_binary() if source.binary else pa.large_string()
-        )
+        return pa.array(source.take(rows), "large_binary" if source.binary else "large_string")
     if kind is Nullable:
         return _array(source.values.take(rows), ~source.present.take(rows))
     if kind is Objects:

@@ -1,4 +1,4 @@
-"""JSON records as columns.
+"""JSON records as columns: one on each line, or the items of an array of any size.
 
 Types are found from what Python's `json` reads. Once they are known, pyarrow parses JSON Lines
 several times as fast, and its result is used wherever it is sure to be the same.
@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain, compress, islice
 from types import NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,69 +19,64 @@ import pyarrow.compute as pc
 import pyarrow.json
 from pyarrow import types
 
-from batchline.files.base import MAX_COLUMNS, Options, Piece, Reader, excerpt, name_line
+from batchline.files.base import MAX_COLUMNS, Piece, Reader, excerpt, name_row
 from batchline.files.casting import arrow_type, as_json
-from batchline.files.json_records import ADVICE, Record, array_items, load_records
 from batchline.files.opening import File
 from batchline.files.text import Block, TextFile
+from batchline.kernels import Array
 from batchline.sources.arrow_types import JSON, holds, is_json, is_text
 from batchline.sources.exact import EXACT_IN_FLOAT
 
+MAX_DEPTH = 32
 MAX_CELLS = 40_000_000
 """Of a block's keys times its records. Data that is used as keys would need a column for each."""
 PIECE_CELLS = 2_000_000
 FIRST_RECORDS = 16
 
 _AS_WRITTEN = pa.large_string()  # numbers that no type holds, or that are mixed with words
-_SCALARS: dict[type, Any] = {
-    held: pa.scalar(held()).type for held in (NoneType, bool, int, float, str)
-}
-_PYTHON = {pa.scalar(held()).type.id: held for held in (*_SCALARS, list, dict)}
 _WORDS: dict[type, str] = {bool: "a boolean", int: "a number", float: "a number", str: "text"}
+_PYTHON = {pa.scalar(each()).type.id: each for each in (NoneType, *_WORDS, list, dict)}
+_ADVICE = "Name the key of a document's records with field=, or save it as an array of records."
+_STRING = re.compile(rb'"[^"\\]*+(?>\\.[^"\\]*+)*+"')
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_FIRST_ITEM, _NEXT_ITEM = re.compile(rb"\s*(?={)"), re.compile(rb"\s*,\s*(?={)")
 
 
-class _Irregular(Exception):
-    """No Arrow type gives these values back as they are."""
+class Record(NamedTuple):
+    line: int
+    text: bytes
+    values: dict[str, Any]
 
 
-class Json(Reader):
-    def __init__(self, options: Options, partitions: Sequence[str]) -> None:
-        super().__init__(options, partitions)
-        self._types: dict[str, Any] = {}  # of the keys that are wanted
-        self._keys: dict[str, dict[str, None]] = {}  # of each file, in order
-
+class Json(Reader[Any]):
     def pieces(self, file: File) -> Iterator[Piece]:
         path, text = file.name, TextFile(file, self.options.encoding, self.warnings)
-        keys, chunks = self._keys.setdefault(path, {}), text.chunks()
-        top, field = next(chunks, Block(b"", 1, path)), self.options.field
+        top, field = next(chunks := text.chunks(), Block(b"", 1, path)), self.options.field
         chunks, first = chain([top], chunks), list[bool]()  # which of the first records hold rows
         blocks: Iterator[tuple[Block, Sequence[int]]]
         if is_array := field is not None or top.data.lstrip().startswith(b"["):
-            blocks = array_items(chunks, field)
+            blocks = _array_items(chunks, field)
         else:
             blocks = ((b, range(b.line, b.line + len(b.data))) for b in text.blocks(chunks))
         for block, lines in blocks:
-            load = partial(load_records, path, block.data, lines)
+            load = partial(_load_records, path, block.data, lines)
             if len(first) < 2:  # a few records tell the types, which pyarrow has to be given
                 first += self._learn(path, [*islice(load(), FIRST_RECORDS)])
             yield from self._parse_quickly(block, lines) or self._convert(path, [*load()])
-        if not keys:
+        if not (keys := self.found.get(path, ())) and self.options.columns is None:
             raise ValueError(f"{path} has no records with keys")
         named_json = not (is_array or self.options.format) and file.detected["format"] == "json"
         if named_json and first == [True]:
             raise ValueError(
-                f"{path} is one JSON document, with the keys {excerpt([*keys], 200)}. {ADVICE} If "
+                f"{path} is one JSON document, with the keys {excerpt([*keys], 200)}. {_ADVICE} If "
                 "it is meant as one row, pass format='jsonl'."
             )
 
-    def verdict(self) -> object:
-        return [*self._types.items()]
-
     def settle(self) -> None:
-        everywhere = {key: None for keys in self._keys.values() for key in keys}
-        for path, keys in self._keys.items():
+        everywhere = {key: None for keys in self.found.values() for key in keys}
+        for path, keys in self.found.items():
             found = everywhere if self.options.columns else keys
-            self.check_columns(path, f"{path}, from line 1", [*found])
+            self.check_columns(path, f"{path}, from line 1", found)
 
     def _learn(self, path: str, records: list[Record]) -> list[bool]:
         """Widen the types to hold `records`, and tell which of these look like whole tables."""
@@ -90,8 +85,8 @@ class Json(Reader):
 
     def _parse_quickly(self, block: Block, lines: Sequence[int]) -> list[Piece]:
         """Nothing, unless each line is simply one object of the types so far."""
-        known, schema, data, path = self._types, pa.schema(self._types), block.data, block.path
-        if any(map(is_json, schema.types)) or not known.keys() <= self._keys[path].keys():
+        known, schema, data, path = self.known, pa.schema(self.known), block.data, block.path
+        if any(map(is_json, schema.types)) or not known.keys() <= {*self.found[path]}:
             return []
         codes = np.frombuffer(data, np.uint8)
         ends = np.flatnonzero(codes == ord("\n"))
@@ -112,43 +107,43 @@ class Json(Reader):
             )
             if len(table) == filled.sum() and all(_is_faithful(c, data) for c in table.columns):
                 found = lines if filled.all() else [*compress(lines, filled)]
-                return [Piece(table, partial(name_line, path, found))]
+                return [Piece(table, partial(name_row, path, found))]
         return []
 
     def _convert(self, path: str, records: list[Record]) -> Iterator[Piece]:
         """These records as columns, whose number and types grow to hold them."""
         found = dict.fromkeys(chain.from_iterable(record.values for record in records))
-        self._keys[path].update(found)
+        self.found[path] = dict.fromkeys(self.found.get(path, ())) | found
         for key in filter(self.options.wants, found):
-            self._types.setdefault(key, pa.null())
-        if (count := len(self._types)) > MAX_COLUMNS or count * len(records) > MAX_CELLS:
+            self.known.setdefault(key, pa.null())
+        if (count := len(self.known)) > MAX_COLUMNS or count * len(records) > MAX_CELLS:
             raise ValueError(
                 f"{path}, line {records[0].line} and on: the records have {count:,} different "
                 "keys, too many for columns. Put such objects under one key, or pass columns=."
             )
         for start in range(0, len(records), step := PIECE_CELLS // max(count, 1)):
             part = records[start : start + step]
-            table = pa.table({key: self._column(path, key, part) for key in self._types})
-            yield Piece(table, partial(name_line, path, [record.line for record in part]))
+            table = pa.table({key: self._column(path, key, part) for key in self.known})
+            yield Piece(table, partial(name_row, path, [record.line for record in part]))
 
     def _column(self, path: str, key: str, records: list[Record]) -> Any:
         values = [record.values.get(key) for record in records]
         if words := self.options.missing_in(key):
             values = [None if type(v) is str and v.strip() in words else v for v in values]
-        kind = self._types[key] = self._type_for(path, key, values, records)
+        kind = self.known[key] = self._type_for(path, key, values, records)
         if kind == _AS_WRITTEN:
             values = [*map(partial(_as_written, key), values, records)]
         return as_json(values) if is_json(kind) else pa.array(values, kind)
 
     def _type_for(self, path: str, key: str, values: list[Any], records: list[Record]) -> Any:
-        known, held, wanted = self._types[key], {*map(type, values)}, self.options.type_of(key)
+        known, held, wanted = self.known[key], {*map(type, values)}, self.options.type_of(key)
         wanted = None if wanted is None else arrow_type(wanted)
         if is_json(known) or is_json(wanted):
             return JSON
         if is_text(wanted) and held & {float, list, dict}:  # a cast would spell them differently
             return _AS_WRITTEN
-        with suppress(_Irregular):
-            return _shared_type(values, known)
+        if not holds(kind := _shared_type(values, known), is_json):
+            return kind
         if types.is_nested(known) or held & {list, dict}:
             self.warnings.pop(key, None)
             return JSON
@@ -168,7 +163,7 @@ class Json(Reader):
 
 
 def _shared_type(values: list[Any], known: Any, listed: bool = False, exact: bool = False) -> Any:
-    """The type that holds `values` and those of the `known` type.
+    """The type that holds `values` and those of the `known` type, with JSON where they share none.
 
     Numbers that will batch as an array may widen to floats. Within an object that is `listed`,
     they batch as Python values, and must be `exact`.
@@ -185,21 +180,21 @@ def _shared_type(values: list[Any], known: Any, listed: bool = False, exact: boo
         # Only the objects in a list stay objects, whose keys have an order.
         forms = {*map(tuple if listed else frozenset, [keys, *objects])}
         if len(forms) > 1 or len(keys) > MAX_COLUMNS:
-            raise _Irregular
+            return JSON
         inner = partial(_shared_type, listed=listed, exact=listed)
         return pa.struct(
             (key, inner([value[key] for value in objects], fields[key] if fields else pa.null()))
             for key in keys
         )
     held = {float} if held == {int, float} and not exact else held
-    if len(held) > 1 or not held <= _SCALARS.keys():
-        raise _Irregular
+    if len(held) > 1 or not held <= _WORDS.keys():
+        return JSON
     if int in present:
         whole = [value for value in values if type(value) is int]
         low, high = (-EXACT_IN_FLOAT, EXACT_IN_FLOAT) if float in held else (-(2**63), 2**63 - 1)
         if min(whole) < low or max(whole) > high:
-            raise _Irregular
-    return _SCALARS[held.pop() if held else NoneType]
+            return JSON
+    return pa.scalar(held.pop()()).type if held else pa.null()
 
 
 def _is_faithful(column: Any, data: bytes, listed: bool = False, exact: bool = False) -> bool:
@@ -232,4 +227,94 @@ def _holds_rows(record: dict[str, Any]) -> bool:
     return 0 < len(nested) == len(record) or any(
         isinstance(value, list) and isinstance(next(iter(value), None), list | dict)
         for value in nested
+    )
+
+
+def _array_items(chunks: Iterator[Block], field: str | None) -> Iterator[tuple[Block, list[int]]]:
+    """The items of the document's array, or of the one under `field`, as JSON Lines.
+
+    With each block come the lines of the file on which its records start.
+    """
+    level = 1 if field is None else 2  # the depth within that array
+    data, line, depth, ended, keys = b"", 1, 0, False, list[str | None]()
+    expected = None  # within the array, what leads up to the next item
+    for chunk in chunks:
+        path, data, start, items, lines = chunk.path, data + chunk.data, 0, [], []
+        ends, depths = _brackets(data)
+        shallow = (depths := depths + depth) <= level
+        for end, after in zip(ends[shallow].tolist(), depths[shallow].tolist(), strict=True):
+            text, start = data[start:end], end
+            if ended:
+                raise _misfit(path, line, text, "comes after the end of the document")
+            if expected and (gap := expected.match(text)):
+                items.append(text[gap.end() :].replace(b"\n", b"\r"))
+                lines.append(line + gap[0].count(b"\n"))
+                Block(items[-1], lines[-1], path).check_size()
+                expected = _NEXT_ITEM
+            elif expected and text.strip() != b"]":
+                raise _misfit(path, line, text, "is not the array's next object, or its end")
+            elif depth < after == level and text.endswith(b"["):
+                keys.append(_load(path, line, [b"null", *_STRING.findall(text)][-1]))
+                expected = _FIRST_ITEM if keys[-1] == field else None
+            else:
+                expected = None
+            line, depth, ended = line + text.count(b"\n"), after, after <= 0
+        yield Block(b"\n".join([*items, b""]), line, path), lines
+        Block(data := data[start:], line, path).check_size()
+    if depth or data.strip():
+        raise _misfit(path, line, data, "ends the file, which is cut short or damaged")
+    if keys.count(field) != 1:
+        raise ValueError(f"{path} has arrays under {excerpt(keys, 300)}. field= must name one.")
+
+
+def _load_records(path: str, data: bytes, lines: Sequence[int]) -> Iterator[Record]:
+    """What Python makes of JSON Lines, which stand on these `lines` of a file."""
+    for line, text in zip(lines, data.split(b"\n"), strict=False):
+        if text and not text.isspace():
+            if type(values := _load(path, line, text)) is not dict:
+                what = "an array, not an object" if type(values) is list else "not an object"
+                raise _misfit(path, line, text, f"is {what}")
+            yield Record(line, text, values)
+
+
+def _load(path: str, line: int, text: bytes) -> Any:
+    if text.count(b"[") + text.count(b"{") > MAX_DEPTH and (_brackets(text)[1] > MAX_DEPTH).any():
+        raise ValueError(
+            f"{path}, line {line}: this is nested deeper than the limit of {MAX_DEPTH} levels. "
+            "Flatten it."
+        )
+    try:
+        value = _DECODER.decode(text.decode())
+        if _SURROGATE.search(text):
+            json.dumps(value, ensure_ascii=False).encode()  # raises for half a pair
+    except ValueError as error:
+        reason = getattr(error, "msg", None) or getattr(error, "reason", error)
+        raise _misfit(path, line, text, f"is not a JSON Lines record ({reason})") from None
+    return value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(record := dict(pairs)) < len(pairs):
+        raise ValueError("a key appears twice")
+    return record
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+
+
+def _brackets(text: bytes) -> tuple[Array, Array]:
+    """The offset just past each bracket that is outside strings, and the depth there."""
+    codes = np.frombuffer(text.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
+    curly = codes | 0x20  # [ and { differ in that bit
+    offsets = np.flatnonzero((curly == ord("{")) | (curly == ord("}")))
+    offsets = offsets[np.flatnonzero(codes == ord('"')).searchsorted(offsets) % 2 == 0]
+    return offsets + 1, np.where(curly[offsets] == ord("{"), 1, -1).cumsum()
+
+
+def _misfit(path: str, line: int, text: bytes, problem: str) -> ValueError:
+    shown = text.lstrip(b", \t\r\n")
+    line += text.count(b"\n", 0, len(text) - len(shown))
+    return ValueError(
+        f"{path}, line {line}: {excerpt(shown[:200].decode(errors='replace').rstrip())} {problem}. "
+        f"Each line, or each item of an array, must be one whole object. {_ADVICE}"
     )

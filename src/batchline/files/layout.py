@@ -3,13 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, dropwhile, islice
+from itertools import chain, dropwhile, islice, takewhile
 from typing import NamedTuple
 
 from batchline.files.base import ALIGNED, MAX_COLUMNS, Options, excerpt
 from batchline.files.cells import NO_VALUE
 from batchline.files.dialect import UNIT, Dialect, Record, is_quoted, respell
-from batchline.files.text import Block, TextFile, count_lines
+from batchline.files.text import Block, TextFile
 
 SAMPLE_ROWS = 100
 SAMPLE_BYTES = 1 << 16
@@ -39,7 +39,7 @@ def find_layout(file: TextFile, options: Options) -> tuple[Layout, Iterator[Bloc
         raise ValueError(f"{top.where()}: remove this Markdown code fence")
     if top.data[:100].lstrip().lower().startswith((b"<!doctype html", b"<html")):
         raise ValueError(f"{file.path} is a web page. Did its download ask you to sign in?")
-    delimiter = delimiter or _find_delimiter(top.data, tabs, len(options.names or ()) == 1)
+    delimiter = delimiter or _find_delimiter(top, tabs, len(options.names or ()) == 1)
     if len(delimiter.encode()) > 1:
         blocks = (respell(b, delimiter, options.quoted is not False) for b in chain([top], blocks))
         top, dialect = next(blocks), Dialect(UNIT, quoted=False)
@@ -60,17 +60,11 @@ def find_layout(file: TextFile, options: Options) -> tuple[Layout, Iterator[Bloc
     return Layout(dialect, names, unnamed, line, delimiter), rows
 
 
-def check_width(block: Block, record: Record) -> None:
-    if len(record.fields) > MAX_COLUMNS:
-        raise ValueError(f"{block.where(record.start)}: over the limit of {MAX_COLUMNS:,} columns")
-
-
 def _top(blocks: Iterator[Block], skipped: int) -> Block:
     """Enough of a file to judge its layout by, from below the `skipped` lines."""
     data = b""
     for block in blocks:
-        above = min(max(skipped + 1 - block.line, 0), count_lines(block.data))
-        data += block.data.split(b"\n", above)[-1]
+        data += block.data.split(b"\n", max(skipped + 1 - block.line, 0))[-1]
         if len(data) >= SAMPLE_BYTES:
             break
     return Block(data, skipped + 1, block.path)
@@ -80,9 +74,7 @@ def _find_header(
     top: Block, dialect: Dialect, options: Options
 ) -> tuple[list[str], int | None, int]:
     """The names of the columns, their line if they have one, and where in `top` the rows begin."""
-    records = _sample(dialect, top.data)
-    for record in records:
-        check_width(top, record)
+    records = _sample(dialect, top)
     rows = [record for record in records if record.filled]
     if options.names is not None and not options.header:
         first = [cell.casefold() for cell in _stripped(rows[0])] if rows else None
@@ -103,29 +95,27 @@ def _find_header(
     return names, line, header.end
 
 
-def _sample(dialect: Dialect, data: bytes) -> list[Record]:
-    records = []
-    for record in islice(dialect.records(data), SAMPLE_ROWS):
-        records.append(record)
-        if record.end > SAMPLE_BYTES and len(records) >= 10:
-            break
-    return records
+def _sample(dialect: Dialect, top: Block) -> list[Record]:
+    records = islice(dialect.records(top), SAMPLE_ROWS)
+    return [*islice(records, 10), *takewhile(lambda row: row.start <= SAMPLE_BYTES, records)]
 
 
-def _find_delimiter(data: bytes, tabs: bool, one_column: bool) -> str:
+def _find_delimiter(top: Block, tabs: bool, one_column: bool) -> str:
     """The delimiter under which the first rows, and above all the very first, agree in width."""
 
     def agreement(delimiter: str) -> float:
         best = 0.0
         for quoted in (True, False) if delimiter == "\t" else (True,):
             dialect = Dialect(delimiter, quoted, _is_spaced(sample, delimiter))
-            widths = [len(row.fields) for row in _sample(dialect, sample) if row.filled]
+            widths = [len(row.fields) for row in _sample(dialect, start) if row.filled]
             if split := [width for width in widths if width > 1]:
                 share = max(Counter(split).values()) / len(widths)
                 best = max(best, share + (widths[0] > 1) if share >= 0.4 or widths[0] > 1 else 0)
         return best
 
-    sample = data if len(data) <= 4 * SAMPLE_BYTES else data[: 4 * SAMPLE_BYTES] + b"\n"
+    # In so few bytes, not even a wrong delimiter gives too many columns.
+    sample = top.data[: MAX_COLUMNS - 1].decode(errors="ignore").encode()
+    start = top._replace(data=sample + b"\n")
     if tabs and b"\t" in sample:
         return "\t"
     # A tie goes to the earlier: commas also turn up in text and numbers, and tabs hardly ever do.
@@ -135,7 +125,7 @@ def _find_delimiter(data: bytes, tabs: bool, one_column: bool) -> str:
         return "\t"
     lines = [line for line in sample.splitlines()[:SAMPLE_ROWS] if line.strip()]
     if scores[best] < 2 and lines and not one_column:
-        lines = lines[:-1] if len(sample) < len(data) and lines[1:] else lines  # it is cut off
+        lines = lines[:-1] if len(sample) < len(top.data) and lines[1:] else lines  # it is cut off
         if len({line.count(b"::") for line in lines}) == 1 and b"::" in lines[0]:
             return "::"
         rows = [re.sub(rb'"[^"]*"', b'"', line).split() for line in lines]

@@ -8,7 +8,7 @@ from itertools import chain
 
 import pyarrow as pa
 
-from batchline.files.base import Piece, Reader, excerpt, name_line
+from batchline.files.base import Piece, Reader, excerpt, name_row
 from batchline.files.casting import blank_out, convert
 from batchline.files.opening import File
 from batchline.files.text import Block, TextFile, recut
@@ -24,7 +24,7 @@ _NOTE = re.compile(rb"# [\w.]+ = ")
 _DOCUMENT = b"-DOCSTART-"
 
 
-class Lines(Reader):
+class Lines(Reader[None]):
     """Plain text: a row for each line. Only the blank lines that end a file are left out."""
 
     def pieces(self, file: File) -> Iterator[Piece]:
@@ -36,11 +36,11 @@ class Lines(Reader):
         for block in recut(text.blocks(), _end_of_text, BLANKS_LIMIT):
             lines = block.data.replace(b"\r\n", b"\n").split(b"\n")[:-1]
             table = pa.table([pa.array(lines, pa.large_string())], names)
-            where = partial(name_line, file.name, range(block.line, block.line + len(lines)))
+            where = partial(name_row, file.name, range(block.line, block.line + len(lines)))
             yield Piece(table, where)
 
 
-class Conll(Reader):
+class Conll(Reader[None]):
     """A word and its labels on each line, and a blank line after each sentence."""
 
     def pieces(self, file: File) -> Iterator[Piece]:
@@ -60,7 +60,7 @@ class Conll(Reader):
         blocks = chain(text.blocks(), [Block(b"\n\n", 1, file.name)])
         for block in recut(blocks, _end_of_sentences, SENTENCE_LIMIT):
             words, lengths = _words(block, mark, width, universal)
-            where, columns = partial(name_line, file.name, [*lengths]), {}
+            where, columns = partial(name_row, file.name, [*lengths]), {}
             for number, name in enumerate(names):
                 items = pa.array([word[number] for word in words], pa.string())
                 numeric = universal and CONLL_U[number] in ("id", "head")
@@ -71,7 +71,7 @@ class Conll(Reader):
 
 def _end_of_text(data: bytes) -> int:
     filled = len(data.rstrip())
-    return filled and data.find(b"\n", filled) + 1
+    return filled and max(filled, data.find(b"\n", filled) + 1)
 
 
 def _end_of_sentences(data: bytes) -> int:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from batchline.atomic import replacing
 from batchline.files.base import excerpt, grouped
 from batchline.files.formats import COMPRESSED, Path, format_by_name
-from batchline.files.stored import VERSION_KEY
+from batchline.files.stored import VERSION_KEY, widened
 from batchline.sources.arrow_types import holds, is_json, plain_parts
 
 BATCH_BYTES = 32 << 20
@@ -57,8 +57,7 @@ def _as(field: Any, column: Any, row: int) -> Any:
     if column.type == field.type:
         return column
     try:
-        both = [pa.schema([field]), pa.schema([field.with_type(column.type)])]
-        widens = pa.unify_schemas(both, promote_options="permissive").types != [field.type]
+        widens = widened(field, column.type).type != field.type
         if widens and not column.cast(field.type).cast(column.type).equals(column):
             raise pa.ArrowInvalid("its values would change")
         return column.cast(field.type)

@@ -1,6 +1,7 @@
 """One pass over files of any format, as pyarrow tables that share a schema."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -43,12 +44,10 @@ class Scan:
                     f"{option}= does not apply to {first}, which is {kind}. If it is in another "
                     "format, pass format=."
                 )
-        keys = [*dict.fromkeys(key for partition in partitions for key in partition)]
-        self.reader: Reader = resolve_name(f"batchline.files.{FORMATS[kind].reader}")(options, keys)
-        self._partitions = {
-            key: _partition_values([part.get(key) for part in partitions], options.type_of(key))
-            for key in filter(options.wants, keys)
-        }
+        keys = dict.fromkeys(key for partition in partitions for key in partition)
+        self._partitions = {key: _values_of(key, partitions, options) for key in keys}
+        reader = resolve_name(f"batchline.files.{FORMATS[kind].reader}")
+        self.reader: Reader[Any] = reader(options, [*keys])
 
     @classmethod
     def of_paths(cls, paths: Path | Iterable[Path], options: Options) -> Self:
@@ -134,11 +133,8 @@ class Scan:
         return pa.Table.from_arrays(columns, schema=pa.schema(fields))
 
 
-def _partition_values(texts: list[str | None], wanted: Any) -> Any:
+def _values_of(key: str, partitions: Sequence[Partition], options: Options) -> Any:
     """One key's value for each file. They are integers, if nothing is lost by that."""
-    from batchline.files.cells import INTEGER
-
-    cells = pa.array(texts, pa.string())
-    with suppress(ValueError):
-        return INTEGER.read(cells) if wanted is None else cells
-    return cells
+    texts = pa.array([partition.get(key) for partition in partitions], pa.string())
+    whole = all(re.fullmatch("0|-?[1-9][0-9]{0,17}", text) for text in texts.drop_null().tolist())
+    return texts.cast(pa.int64()) if whole and options.type_of(key) is None else texts

@@ -1,8 +1,7 @@
 """What a table holds, counted in one pass."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -22,15 +21,14 @@ PADDING_SAMPLE = 200_000
 def summarise(tables: Iterator[Any], batch_size: int) -> dict[str, Any]:
     """The number of rows, the first few, and each column's type, gaps and lengths."""
     rows, first_rows, missing = 0, list[Any](), Counter[str]()
-    lengths: dict[str, Counter[int]] = {}
-    for table in chain.from_iterable(map(_checked_parts, tables)):
+    lengths = defaultdict[str, Counter[int]](Counter)
+    for table in _checked_parts(tables):
         rows += len(table)
         first_rows += _rows(table.slice(0, FIRST_ROWS - len(first_rows)))
         for name, column in zip(table.column_names, table.columns, strict=True):
             missing[name] += column.null_count
             if (found := _lengths(column)) is not None:
-                values, counts = np.unique(found.drop_null().to_numpy(), return_counts=True)
-                lengths.setdefault(name, Counter()).update(dict(zip(values, counts, strict=True)))
+                lengths[name].update(found.drop_null().to_numpy().tolist())
     columns = []
     for field in table.schema:
         column = {"name": field.name, "type": _name(field.type), "missing": missing[field.name]}
@@ -41,9 +39,10 @@ def summarise(tables: Iterator[Any], batch_size: int) -> dict[str, Any]:
     return {"rows": rows, "columns": columns, "first_rows": first_rows}
 
 
-def _checked_parts(table: Any) -> Iterator[Any]:
-    table.validate(full=True)  # Arrow trusts offsets and codes, and a file may be damaged
-    return plain_parts(table)
+def _checked_parts(tables: Iterator[Any]) -> Iterator[Any]:
+    for table in tables:
+        table.validate(full=True)  # Arrow trusts offsets and codes, and a file may be damaged
+        yield from plain_parts(table)
 
 
 def _rows(table: Any) -> Any:

@@ -16,6 +16,8 @@ BLOCK_BYTES = 2 << 20
 MAX_ROW_BYTES = 64 << 20
 Limit: TypeAlias = tuple[int, str, str]
 """A number of bytes, what may not exceed it, and the remedy."""
+EndOf: TypeAlias = Callable[[bytes], int]
+"""Tells where the last whole row of some text ends."""
 _LONG_ROW = "Look for a quote that never closes or for missing line ends, or in JSON pass field="
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save it as CSV",
@@ -23,10 +25,10 @@ _NOT_TEXT = {
     b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip, zstd or bzip2",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with git lfs pull",
 }
-# On a few words, one encoding looks as good as another. So the rarer ones have to be evident.
-_USUAL = ("cp1252", "gb18030")
-_LATIN = ("cp1250", "cp1254")
-_SCRIPTS = ("cp1251", "cp1253", "cp932", "euc-jp", "cp949", "big5")
+# On a few words, one encoding looks as good as another. So a rarer one must win by this margin.
+_LATIN = {"cp1252": 0, "cp1250": 0.05, "cp1254": 0.05, "mac-roman": 0.05}
+_SCRIPTS = {"cp1251": 0.05, "cp1253": 0.05, "cp932": 0.05, "big5hkscs": 0.05}
+_SCRIPTS |= {"cp949": 0.1, "euc_jis_2004": 0.16}
 _WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
@@ -48,10 +50,10 @@ class Block(NamedTuple):
         """The text from `offset` on."""
         return Block(self.data[offset:], self.line_at(offset), self.path)
 
-    def check_size(self, size: int, limit: Limit | None = None) -> None:
-        """Raise if the row that starts here has too many bytes."""
+    def check_size(self, end_of: EndOf = lambda data: 0, limit: Limit | None = None) -> None:
+        """Raise unless the row that starts here ends within the limit. By default, it is all."""
         most, what, remedy = limit or (MAX_ROW_BYTES, "this row", _LONG_ROW)
-        if size > most:
+        if len(self.data) > most and not end_of(self.data[: most + 1]):
             raise ValueError(
                 f"{self.where()}: {what} is over the limit of {most >> 20} MiB. {remedy}."
             )
@@ -68,11 +70,8 @@ class TextFile:
         self.encoding, self._guessed = encoding and codecs.lookup(encoding).name, not encoding
         self.scale = 1
         """Later blocks are this many times the usual size."""
-        codec = file.compression
         file.detected.setdefault("encoding", self.encoding or "utf-8")
-        file.detected["gzipped"] = codec == "gzip"
-        if codec not in (None, "gzip"):
-            file.detected["compression"] = codec
+        file.detected |= {"gzipped": file.compression == "gzip", "compression": file.compression}
 
     def chunks(self) -> Iterator[Block]:
         """The whole text, in blocks that may end within a line."""
@@ -84,7 +83,7 @@ class TextFile:
                         raise ValueError(f"{self.path} is {what}.")
                 if not self.encoding and (not data.isascii() or (not number and _has_zeros(data))):
                     self._detect(data, line)
-                elif self._guessed and self.encoding in ("cp1252", *_LATIN) and _is_utf8(data):
+                elif self._guessed and self.encoding in _LATIN and _is_utf8(data):
                     raise UnicodeError  # these would make letters of it
                 data = data if number else data.removeprefix(codecs.BOM_UTF8)  # whatever follows
                 if self.encoding:
@@ -150,7 +149,7 @@ class TextFile:
 
 def recut(
     blocks: Iterable[Block],
-    end_of: Callable[[bytes], int],
+    end_of: EndOf,
     limit: Limit | None = None,
     may_end: Callable[[bytes], object] = bool,
 ) -> Generator[Block, None, Block]:
@@ -163,8 +162,8 @@ def recut(
         if rest.data:
             if not may_end(rest.data):
                 return rest
-            rest.check_size(len(rest.data) + len(block.data.partition(b"\n")[0]), limit)
             block = rest._replace(data=rest.data + block.data)
+        block.check_size(end_of, limit)
         end = end_of(block.data)
         yield block._replace(data=block.data[:end])
         rest = block.after(end) if end < len(block.data) else block._replace(data=b"")
@@ -179,12 +178,11 @@ def _guess(sample: bytes) -> str:
     import chardet
 
     # Other scripts have runs of such bytes. Alone, an Italian è would pass for a Russian word.
-    scripts = _SCRIPTS if re.search(rb"[\x80-\xff]{2}", sample) else ()
-    options: Any = {"include_encodings": _USUAL + _LATIN + scripts + _WIDE, "compat_names": False}
-    for guess in chardet.detect_all(sample, ignore_threshold=True, **options):
-        if guess["encoding"] in _USUAL or guess["confidence"] > chardet.MINIMUM_THRESHOLD:
-            return codecs.lookup(guess["encoding"] or _USUAL[0]).name
-    return _USUAL[0]
+    margins = _LATIN | (_SCRIPTS if re.search(rb"[\x80-\xff]{2}", sample) else {})
+    options: Any = {"include_encodings": [*margins, "gb18030", *_WIDE], "compat_names": False}
+    found: Any = chardet.detect_all(sample, ignore_threshold=True, **options)
+    scores = [(g["confidence"] - margins.get(g["encoding"], 0), g["encoding"] or "") for g in found]
+    return codecs.lookup(max((0, "cp1252"), *scores)[1] or "cp1252").name
 
 
 def _has_zeros(data: bytes) -> bool:

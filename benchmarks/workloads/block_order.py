@@ -9,6 +9,7 @@ the first batch, and memory is the growth of that process's peak resident size.
 """
 
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -58,7 +59,7 @@ def fetched(dataset: Any, nodes: int, ranks: int, batch_size: int) -> dict[str, 
         ours[rank // ranks, np.concatenate([rows // BLOCK_ROWS, *expected])] = True
         full[rank // ranks, shuffled[rank::world_size] // BLOCK_ROWS] = True
     assert (reads == 1).all()
-    return {OURS: ours.sum() / BLOCKS, FULL: full.sum() / BLOCKS}
+    return {OURS: int(ours.sum()) / BLOCKS, FULL: int(full.sum()) / BLOCKS}
 
 
 def measure_nodes(folder: Path) -> None:
@@ -83,7 +84,7 @@ def measure_labels(folder: Path) -> None:
     for name, labels in {OURS: shards["label"], FULL: np.asarray(shards["label"])}.items():
         batches = list(DataLoader(labels, 64, True, seed=0))
         assert (np.bincount(np.concatenate(batches)) == 1000).all()
-        figures[name] = np.mean([len(set(batch.tolist())) for batch in batches])
+        figures[name] = statistics.fmean(len(set(batch.tolist())) for batch in batches)
     record("Labels in a batch of 64, from class-sorted files", "labels", figures, at_least=32)
 
 

@@ -32,10 +32,8 @@ def errors(sources: int, stages: int, epoch: int) -> dict[str, float]:
     shares = weights / weights.sum(axis=1, keepdims=True)
 
     def worst(drawn: np.ndarray, before: list[Fraction]) -> float:
-        return max(
-            np.abs(float(start) + ((drawn == n) - shares[:, n].repeat(length)).cumsum()).max()
-            for n, start in enumerate(before)
-        )
+        gains = (((drawn == n) - shares[:, n].repeat(length)).cumsum() for n in range(sources))
+        return max(np.abs(float(x) + y).max().item() for x, y in zip(before, gains, strict=True))
 
     at_random = np.concatenate([generator.choice(sources, length, p=x) for x in shares])
     return {

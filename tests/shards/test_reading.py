@@ -104,3 +104,30 @@ def test_local_files_that_need_no_unpacking_are_not_copied(kind, data):
     assert (
         not shards._stored_blocks().sizes.any() and shards._stored_blocks().transfers().blocks == 0
     )
+
+
+def test_splits_and_joins_are_tables_that_know_their_padding(data):
+    table = bl.Table({"ids": bl.Ragged([[1], [2, 3], [4, 5, 6]], pad_value=-1, side="left")})
+    bl.write(table, data / "a.arrow")
+    shards = bl.Shards(data)
+    part, expected = (whole.split([2, 1], seed=0)[0] for whole in (shards, table))
+    assert part.column_names == ["ids"] and part._stored_blocks() is not None
+    assert_same(everything(part), everything(expected))
+    twice = bl.concat([shards, shards])
+    assert isinstance(twice, bl.Table)
+    assert_same(twice.take(np.array([0, 5])), table.take(np.array([0, 2])))
+
+
+def test_derived_tables_keep_the_order_and_the_fetching_ahead(data, monkeypatch):
+    write_shards(data, "parquet", files=8)
+    shards, asked, expect = bl.Shards(data), [], reader.Reader.expect
+    monkeypatch.setattr(reader.Reader, "expect", lambda *x: (asked.extend(x[1]), expect(*x)))
+    order = [*map(numbers_in, DataLoader(shards, 20, True, seed=0))]
+    for derived in (
+        shards.drop("txt").with_columns({"more": np.arange(400)}),
+        shards.map(lambda batch: {"cls": batch["cls"]}),
+        bl.Table({"cls": shards["cls"]}),
+    ):
+        asked.clear()
+        assert [*map(numbers_in, DataLoader(derived, 20, True, seed=0))] == order
+        assert {*asked} == {*range(40)}

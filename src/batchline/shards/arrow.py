@@ -55,7 +55,7 @@ class Arrow(Format):
             messages = pa.ipc.MessageReader.open_stream(file.range(block.start, block.stop))
             return pa.Table.from_batches([pa.ipc.read_record_batch(m, stored) for m in messages])
         file.hold([(block.start, block.stop), (file.size - head, file.size)])
-        reader, batches, rows = pa.ipc.open_file(file, options=_OPTIONS), [], 0
+        reader, batches, rows = pa.ipc.open_file(file, options=_OPTIONS), list[Any](), 0
         while rows < block.rows:
             batches.append(reader.get_batch(block.first - 1 + len(batches)))
             rows += len(batches[-1])

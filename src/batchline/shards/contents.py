@@ -119,7 +119,7 @@ class Contents:
     def from_json(cls, values: dict[str, Any]) -> Self:
         schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(values["schema"])))
         gaps, huge, weights = {*values["gaps"]}, {*values["huge"]}, Counter(values["weights"])
-        return cls(**values | {"schema": schema, "gaps": gaps, "huge": huge, "weights": weights})
+        return cls(schema, gaps, huge, weights, values["refusals"], values["is_packed"])
 
 
 def conformed(table: Any, schema: Any) -> Any:

@@ -29,7 +29,7 @@ class Fetch(NamedTuple):
     block: Block
     name: str
 
-    def __call__(self) -> Transfers:
+    def run(self) -> Transfers:
         """See that the block is in the cache."""
         with self.cache.making(self.name, self.entry.url):
             if self.cache.get(self.name) is not None:

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,8 @@ READ_AHEAD = 8 << 20
 MUCH_TO_SCAN = 5 * 10**9
 
 
-class Indexed(NamedTuple):
+@dataclass(frozen=True)
+class Indexed:
     """Files, and all that it takes to read any block of them."""
 
     store: Store

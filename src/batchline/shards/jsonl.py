@@ -25,10 +25,10 @@ class _Lines(Json):
 
     def __init__(self, schema: Any = None) -> None:
         super().__init__(Options(schema and schema.names, format="jsonl", encoding="utf-8"), ())
-        self._types = dict(zip(schema.names, schema.types, strict=True)) if schema else {}
+        self.known = dict(zip(schema.names, schema.types, strict=True)) if schema else {}
 
     def schema(self) -> Any:
-        return pa.schema(self._types)
+        return pa.schema(self.known)
 
     def tables(self, url: str, text: bytes, line: int) -> list[Any]:
         """The records of `text`, which has `line` lines above it."""

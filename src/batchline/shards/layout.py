@@ -38,11 +38,10 @@ class Layout:
         return self.ends.searchsorted(rows, "right")
 
     def fetch(self, number: int) -> Fetch:
-        store, folder, format, index = self.files
-        file, block = index.block(number)
-        entry = index.entry(folder, file)
+        files, (file, block) = self.files, self.files.index.block(number)
+        entry, head = files.index.entry(files.folder, file), files.index.head(file)
         name = name_for(self._kind, *entry, *block[:4])
-        return Fetch(store, format, self.cache, self.schema, entry, index.head(file), block, name)
+        return Fetch(files.store, files.format, self.cache, self.schema, entry, head, block, name)
 
     def open(self, number: int) -> list[list[Any]] | None:
         """Each leaf's parts of a block. None if it has to be fetched first."""

@@ -34,6 +34,9 @@ class Leaf:
     A `part` is what it keeps of one record batch, and `join` makes one source of many.
     """
 
+    padding: dict[str, Any] | None = None
+    """The options of `Ragged`, if it batches as one."""
+
     def __init__(self, path: Path, field: Any) -> None:
         self.path, self._field = path, field
 
@@ -82,10 +85,11 @@ class _Numbers(Leaf):
 
 
 class _Lists(_Numbers):
+    padding: dict[str, Any]
+
     def __init__(self, path: Path, field: Any, stored: Any, empty: Ragged) -> None:
         super().__init__(path, field, stored, stored)
-        self._fill = np.frombuffer(empty._fill, empty._values.dtype)[0]
-        self._side: Any = "left" if empty._left else "right"
+        self.padding = empty._layout(())
 
     def part(self, array: Any) -> Any:
         if array.null_count:
@@ -98,7 +102,7 @@ class _Lists(_Numbers):
 
     def join(self, parts: Sequence[Any]) -> Source:
         values, offsets = zip(*parts, strict=True)
-        return Ragged._from_chunks(Buffer(values), [*offsets], self._fill, side=self._side)
+        return Ragged._from_chunks(Buffer(values), [*offsets], **self.padding)
 
 
 class _Text(Leaf):

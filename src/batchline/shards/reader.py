@@ -132,7 +132,7 @@ class Reader:
         self._rows_until_closing -= len(rows)
         if self._rows_until_closing < 0 and self._opening.acquire(blocking=False):
             try:
-                self._rows_until_closing, blocks = math.inf, {}
+                self._rows_until_closing, blocks = math.inf, dict[int, Any]()
                 self._add_recent(blocks)
                 if len(blocks) < len(self._window.blocks):
                     self._window = Window(self._layout, blocks)
@@ -145,7 +145,7 @@ class Reader:
         needed = dict.fromkeys(layout.blocks_of(rows).tolist() or [0])
         with self._opening:
             known = self._window.blocks if self._kept is None else self._kept
-            blocks = {number: known.get(number) or layout.open(number) for number in needed}
+            blocks: dict[int, Any] = {n: known.get(n) or layout.open(n) for n in needed}
             if absent := [number for number, block in blocks.items() if block is None]:
                 blocks |= self._wait_for(absent)
             self._add_recent(blocks)
@@ -246,6 +246,6 @@ class _Tally:
 def _fetch(layout: Layout, tally: _Tally, number: int) -> None:
     fetch = layout.fetch(number)
     if not fetch.cache.has(fetch.name):
-        cost = fetch.store.run(fetch, background=True)
+        cost = fetch.store.run(fetch.run, background=True)
         tally.add(cost._replace(refetches=cost.blocks * int(tally.was_cached[number])))
     tally.was_cached[number] = True

@@ -16,6 +16,8 @@ from batchline.shards.layout import Layout
 from batchline.shards.leaves import nested
 from batchline.shards.reader import Reader
 from batchline.sources.base import Column, Work
+from batchline.sources.layout import Layout as BatchLayout
+from batchline.sources.layout import Path
 from batchline.sources.table import Table
 from batchline.storage.cache import Cache
 from batchline.storage.listing import Urls
@@ -79,13 +81,8 @@ class Shards(Table):
         self._shards = ShardBlocks(layout)
         super().__init__(nested(layout.leaves, lambda leaf: ShardColumn(self._shards, leaf)))
 
-    def take(self, indices: Indices) -> Any:
-        if self._rows is not None:
-            indices = self._stored_rows(indices)
+    def _take_stored(self, indices: Indices) -> Any:
         return self._shards.reader().take(indices)
-
-    def _work(self) -> Work:
-        return Work.GATHER
 
 
 class ShardColumn(Column):
@@ -105,6 +102,9 @@ class ShardColumn(Column):
 
     def _work(self) -> Work:
         return Work.GATHER
+
+    def _layout(self, path: Path) -> BatchLayout:
+        return self._shards.layout.leaves[self._leaf].padding or super()._layout(path)
 
     def _stored_blocks(self) -> Blocks:
         return self._shards

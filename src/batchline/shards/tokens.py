@@ -42,7 +42,7 @@ class Bin(Format):
         firsts = np.arange(0, rows, step, dtype=np.int64)
         counts, starts = np.minimum(rows - firsts, step), head + firsts * row_bytes
         sizes = counts * row_bytes
-        blocks = np.column_stack(Block(starts, starts + sizes, firsts, counts, sizes))  # type: ignore[arg-type]
+        blocks = np.column_stack([starts, starts + sizes, firsts, counts, sizes])  # as in Block
         schema = pa.schema({COLUMN: pa.list_(pa.from_numpy_dtype(dtype), length)})
         weights = Counter({COLUMN: rows * row_bytes})
         return Survey(blocks, Contents(schema, weights=weights, is_packed=False), head)

@@ -87,6 +87,9 @@ class Table(Source):
     def take(self, indices: Indices) -> Any:
         if self._rows is not None:
             indices = self._stored_rows(indices)
+        return self._take_stored(indices)
+
+    def _take_stored(self, indices: Indices) -> Any:
         batch = {}
         try:
             for name, column in self._columns.items():

@@ -132,7 +132,7 @@ class Index:
         digest = hashlib.sha256()
         sizes = self._files["size"].to_numpy()
         for part in (*_flat(self._files["name"]), sizes, self._ends, self.of_blocks("rows")):
-            digest.update(part)
+            digest.update(part.data)
         return digest.hexdigest()[:32]
 
     def _checksum(self) -> int:
@@ -140,7 +140,7 @@ class Index:
         texts = (*_flat(self._files["name"]), *_flat(self._files["version"]))
         numbers = (self._files[name].to_numpy() for name in ("size", "head"))
         for part in (*texts, *numbers, self._ends, *self._blocks):
-            checksum = zlib.crc32(part, checksum)
+            checksum = zlib.crc32(part.data, checksum)
         return checksum
 
     def _is_sound(self) -> bool:

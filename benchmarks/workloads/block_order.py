@@ -73,6 +73,9 @@ def measure_nodes(folder: Path) -> None:
         for nodes in (2, 3, 7, 32):
             work = f"{name}, fetched by {nodes} nodes of {ranks} × {batch_size} rows a step"
             record(work, "× the data", fetched(dataset, nodes, ranks, batch_size), at_most=1.15)
+    for nodes in (31, 100):  # which do not divide the order's 128 runs
+        work = f"One source, fetched by {nodes} nodes of 1 × 256 rows a step"
+        record(work, "× the data", fetched(alone, nodes, 1, 256))
 
 
 def measure_labels(folder: Path) -> None:

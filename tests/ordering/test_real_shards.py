@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import batchline as bl
-from batchline.torch import DataLoader
+from batchline.numpy import DataLoader
 from tests.helpers import assert_same, check_resume
 from tests.ordering import corpus
 from tests.ordering.corpus import KINDS, columns_of, numbers_in

@@ -119,10 +119,11 @@ class StrandPlan(Plan):
         """What a step's rows are sorted by."""
         if len(self.strands) == 1:
             return mirrored(draws)
-        # Sources of equal weight are always at the same draw. Set apart by whole runs, they spread
-        # over the ranks. Ties that remain are settled by lot, or one rank would win them all.
+        # Sources of equal weight are always at the same draw. Set apart, they spread over the
+        # ranks. Ties that remain are settled by lot, or one rank would win them all. A rank's
+        # stretch moves a little from step to step, so it had best end in the middle of a run.
         places = np.argsort(np.argsort(self.quotas.names))
-        staggers = (places * MAX_RUNS // len(places) * ((1 << 16) // MAX_RUNS)).astype(np.uint16)
+        staggers = ((places * MAX_RUNS // len(places) + 0.5) / MAX_RUNS * 2**16).astype(np.uint16)
         lots = (draws * (2 * places + 1)[sources]).astype(np.uint32) * np.uint32(0x9E3779B9) >> 28
         turns: Array = (mirrored(draws) & 0xFFF0 | lots.astype(np.uint16)) + staggers[sources]
         return turns

@@ -11,7 +11,7 @@ from batchline.blocks import Blocks, check_room
 from batchline.kernels import Array, Indices, permute
 from batchline.seeding import derive_key, permutation
 
-MAX_RUNS = 64
+MAX_RUNS = 128
 _OPEN_BYTES = 1 << 30  # as stored
 _AHEAD_BYTES, _AHEAD_BLOCKS = 256 << 20, 32  # of a pass that is not shuffled
 _MIRRORED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint16)
@@ -102,7 +102,11 @@ def typical_size(blocks: Blocks) -> float:
 
 
 class Spread(NamedTuple):
-    """How widely a shuffle by blocks reads: in `runs` places, `window` blocks in each."""
+    """How widely a shuffle by blocks reads: in `runs` places, `window` blocks in each.
+
+    For as many open blocks, more runs mix as well as wider windows, and can be shared out among more
+    machines. So only a handful of blocks, which can be shuffled fully, get a window of several.
+    """
 
     runs: int
     window: int
@@ -114,9 +118,8 @@ class Spread(NamedTuple):
         affordable = max(_OPEN_BYTES * len(sizes) // max(int(sizes.sum()), 1), 4)
         if len(sizes) <= min(affordable, 7):
             return cls(1, max(len(sizes), 1))
-        opened = min(2 * max_runs, max(len(sizes) // 4, 16), len(sizes), affordable)
-        runs = min(max_runs, 1 << opened.bit_length() - 1)
-        return cls(runs, opened // runs)
+        opened = min(max_runs, max(len(sizes) // 4, 16), len(sizes), affordable)
+        return cls(1 << opened.bit_length() - 1, 1)
 
     def room(self, blocks: Blocks, share: float) -> float:
         """The bytes of the open windows and the next ones, for this share of the ranks."""
@@ -150,32 +153,51 @@ class Runs(Lap):
         cuts = np.sort(np.append(self._edges[:: spread.window], self._bounds), kind="stable")
         self._cuts = cuts[np.diff(cuts, prepend=-1) > 0]
         self._run_ends, self._told = set(self._bounds.tolist()), np.zeros(len(self._cuts), bool)
+        self._open: dict[int, _Window] = {}
 
     def read(self, draws: Indices) -> tuple[Indices, list[Hint]]:
         count, rows, hints = len(self._runs_in_turn), np.empty_like(draws), []
         runs = self._runs_in_turn.take(draws & count - 1)
         by_place = np.argsort(runs, kind="stable")
         places = (self._bounds.take(runs) + draws // count).take(by_place)
-        for window, part in stretches(places, self._cuts):
-            start, stop = self._cuts[window : window + 2].tolist()
-            rows[by_place[part]] = self._shuffled(start, stop, places[part])
-            # A turn early, so that at the start all open windows come before any that follow.
-            draw = draws.item(by_place[part.start]) - count
-            for later in range(window, window + (1 if stop in self._run_ends else 2)):
-                if not self._told[later]:
-                    self._told[later] = True
-                    blocks = self._blocks_between(*self._cuts[later : later + 2])
-                    hints.append(Hint(later > window, draw, self._numbers[blocks]))
+        for number, part in stretches(places, self._cuts):
+            if (window := self._open.get(number)) is None:
+                self._open.pop(number - 1, None)
+                window = self._open[number] = self._window(number)
+                # A turn early, so that at the start the open windows come before all others.
+                hints += self._hints(number, window, draws.item(by_place[part.start]) - count)
+            rows[by_place[part]] = window.rows(places[part])
         return rows, hints
 
-    def _shuffled(self, start: int, stop: int, places: Indices) -> Indices:
-        """The rows at some places of one window."""
-        places = permute(stop - start, derive_key(self._key, start), places - start) + start
-        first, *later = self._blocks_between(start, stop)
-        rows: Indices = places + self._shifts[first]
-        for block in later:
-            rows += (places >= self._edges[block]) * (self._shifts[block] - self._shifts[block - 1])
-        return rows
+    def _hints(self, number: int, window: "_Window", draw: int) -> Iterator[Hint]:
+        for later in range(number, number + (1 if window.stop in self._run_ends else 2)):
+            if not self._told[later]:
+                self._told[later] = True
+                yield Hint(later > number, draw, self._numbers[self._blocks_in(later)])
 
-    def _blocks_between(self, start: int, stop: int) -> range:
-        return range(self._edges.searchsorted(start, "right") - 1, self._edges.searchsorted(stop))
+    def _blocks_in(self, number: int) -> slice:
+        first = self._edges.searchsorted(self._cuts[number], "right") - 1
+        return slice(first, self._edges.searchsorted(self._cuts[number + 1]))
+
+    def _window(self, number: int) -> "_Window":
+        start, stop = self._cuts[number : number + 2].tolist()
+        own, key = self._blocks_in(number), derive_key(self._key, start)
+        return _Window(start, stop, key, self._edges[own], self._shifts[own])
+
+
+class _Window(NamedTuple):
+    """The places from `start` to `stop`, and where each of their blocks begins."""
+
+    start: int
+    stop: int
+    key: int
+    edges: Indices
+    shifts: Indices
+
+    def rows(self, places: Indices) -> Indices:
+        places = permute(self.stop - self.start, self.key, places - self.start)
+        if len(self.edges) == 1:
+            places += self.start + self.shifts.item(0)
+            return places
+        places += self.start
+        return places + self.shifts.take(self.edges.searchsorted(places, "right") - 1)

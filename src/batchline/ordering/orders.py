@@ -13,7 +13,7 @@ from batchline.ordering.quotas import Quotas
 from batchline.seeding import derive_key
 
 _MIXTURE = "a mixture, version 1"
-_FEWEST_RUNS = 8  # of a light source
+_FEWEST_RUNS = 16  # of a light source
 
 
 class Part(NamedTuple):

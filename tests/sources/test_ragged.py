@@ -61,6 +61,7 @@ def test_tensors_in_tensors_out(dtype):
         ([[1], []], None, np.int64),
         ([[1], [0.5]], None, np.float64),
         ([[True]], None, np.bool_),
+        ([[], [-(2**63), True], (np.int8(3),)], None, np.int64),
         ([np.ones(1, np.int16), np.array([]), []], None, np.int16),
         ([[1.0]], np.uint8, np.uint8),
         ([[0.1]], "float32", np.float32),

@@ -1,6 +1,7 @@
 """Laying sequences end to end: their steps in one array, and the offsets between them."""
 
 import contextlib
+import struct
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -30,6 +31,8 @@ def offsets_of(rows: Sequence[Any]) -> Indices:
 def concatenate(rows: list[Any], offsets: Indices) -> Any:
     """The steps of all rows, in one array or tensor. Empty rows have no say in dtype or shape."""
     if all(type(row) in (list, tuple) for row in rows):  # many times faster than an array a row
+        if (ids := _whole_numbers(rows)) is not None:
+            return ids
         with contextlib.suppress(ValueError):  # the loop below finds the row at fault
             values = np.array(list(chain.from_iterable(rows)), None if offsets[-1] else np.int64)
             if values.dtype.kind in "biufc":
@@ -54,6 +57,17 @@ def concatenate(rows: list[Any], offsets: Indices) -> Any:
         raise
     check_exact(rows, values)
     return values
+
+
+def _whole_numbers(rows: list[Any]) -> Array | None:
+    """Their steps, if those are Python's ints. NumPy takes twice as long, to choose a dtype."""
+    if type(next(chain.from_iterable(rows), None)) is not int:
+        return None
+    try:
+        packed = bytearray().join([struct.pack(f"{len(row)}q", *row) for row in rows])
+    except (struct.error, TypeError):  # it refuses floats, and whatever int64 cannot hold
+        return None
+    return np.frombuffer(packed, np.int64)
 
 
 def as_steps(row: Any, number: int) -> Array:

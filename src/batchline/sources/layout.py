@@ -107,7 +107,10 @@ def _has_rows(value: Any, count: int) -> bool:
 
 def seen_padding(batch: Padded) -> dict[str, Any] | None:
     """The options that it was padded with, if it has any padding to show them."""
-    fill = batch.values[~batch.mask].reshape(-1)
+    if not len(batch.lengths):
+        return None
+    shortest = int(batch.lengths.argmin())
+    fill = batch.values[shortest][~batch.mask[shortest]].reshape(-1)
     if not len(fill):
         return None
     is_left = (batch.mask[:, -1] & ~batch.mask[:, 0]).any()

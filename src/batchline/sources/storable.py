@@ -23,7 +23,7 @@ from batchline.sources.results import size_of
 from batchline.sources.strings import Strings
 from batchline.sources.table import Table
 from batchline.structure import Padded
-from batchline.tensors import has_axes
+from batchline.tensors import has_axes, is_tensor, to_array
 
 _STORED_AS_THEY_ARE = (Bits, Coded, Dense, Nullable, Objects, Ragged, Strings)
 
@@ -64,7 +64,8 @@ class Storable:
 
     def _of_batch(self, batch: Any, source: Source | None, within: Path, path: Path) -> Source:
         """`batch` lies at `within` in the source's batch, and at `path` in the file."""
-        if isinstance(batch, Padded):
+        if isinstance(batch, Padded):  # as arrays, which take a mask many times faster
+            batch = Padded(*(to_array(part) if is_tensor(part) else part for part in batch))
             return unpadded(batch, self._padding(batch, source, within, path))
         if hasattr(batch, "_asdict"):
             batch = batch._asdict()

@@ -287,7 +287,8 @@ class Loader:
         generator. The dataset and the sampler are taken as they stand now.
 
         Args:
-            epoch, number: As in `Step`, from 0.
+            epoch: From 0.
+            number: The step within that epoch, from 0.
             shard: The `(rank, world_size)` whose batch it is, if not this loader's.
         """
         self._survey()

@@ -86,7 +86,7 @@ def _find_separation(
     for separation in (_by_positions, _by_mask) if takes_masks else (_by_positions,):
         try:
             with _evaluating(model):
-                joined = logits()
+                joined = logits(attention_mask=torch.ones_like(tokens))
                 apart = logits(position_ids=positions, **separation(positions, dtype))
             alone = torch.cat([joined[:, :2], joined.flip(0)[:, :2]], dim=1)
             # Rounding differs by dtype and kernel, so the yardstick is the harm of not separating.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchline.kernels import Array, Store, lookup
+from batchline.kernels import Array, Store, join_ints
 
 _array_layout = attrgetter("dtype", "strides")
 _dtype = attrgetter("dtype")
@@ -85,9 +85,11 @@ def stack_lists(
     for depth, length in enumerate(shape):
         if depth:
             alike(lists, frozenset({list, tuple}))
-        lists = list(chain.from_iterable(sized(lists, length)))
-    if kinds == {int}:
-        return lookup(lists, np.arange(len(lists))).reshape(-1, *shape)
+        sized(lists, length)
+        if kinds == {int} and depth == len(shape) - 1:
+            rows = [row if type(row) is list else [*row] for row in lists]
+            return join_ints(rows)[0].reshape(-1, *shape)
+        lists = list(chain.from_iterable(lists))
     return np.fromiter(alike(lists, kinds), dtype, len(lists)).reshape(-1, *shape)
 
 

@@ -32,15 +32,15 @@ class BulkDraws(Draws):
         state = torch.default_generator.get_state()
         pairs = torch.empty((most + 1) // 2, dtype=torch.int64).random_(-(1 << 63), None).numpy()
         torch.default_generator.set_state(state)
-        words = pairs.astype(">i8").view(">u4").tolist()
+        words: list[int] = pairs.astype(">i8").view(">u4").tolist()
         self._count, self._words = len(words), iter(words)
 
     def below(self, stop: int) -> int:
         require(0 < stop < _LARGEST, "there is nothing to draw from")
-        return int(next(self._words) % stop)
+        return next(self._words) % stop
 
     def unit(self) -> float:
-        return float((next(self._words) & 0xFFFFFF) * 2.0**-24)
+        return (next(self._words) & 0xFFFFFF) * 2.0**-24
 
     def settle(self) -> None:
         torch.empty(self._count - length_hint(self._words), dtype=torch.int32).random_()

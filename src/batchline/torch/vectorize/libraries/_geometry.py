@@ -78,16 +78,17 @@ def cut(picture: Any, top: int, left: int, height: int, width: int) -> Any:
 
 
 def padded(picture: Any, margins: Margins, fill: tuple[int, ...], mode: str) -> Array:
+    """One picture, or an array of them, with margins."""
     picture, (left, top, right, bottom) = whole(picture), margins
-    rows, columns, channels = picture.shape
+    *count, rows, columns, channels = picture.shape
     if mode != "constant":
         require(max(top, bottom) < rows and max(left, right) < columns, "the padding is too wide")
-        picture = picture.take(_sources(rows, top, bottom, mode), 0)
-        return picture.take(_sources(columns, left, right, mode), 1)  # type: ignore[no-any-return]
-    canvas = np.zeros((top + rows + bottom, left + columns + right, channels), np.uint8)
+        picture = picture.take(_sources(rows, top, bottom, mode), -3)
+        return picture.take(_sources(columns, left, right, mode), -2)  # type: ignore[no-any-return]
+    canvas = np.zeros((*count, top + rows + bottom, left + columns + right, channels), np.uint8)
     if any(fill):
         canvas[:] = fill
-    canvas[top : top + rows, left : left + columns] = picture
+    canvas[..., top : top + rows, left : left + columns, :] = picture
     return canvas
 
 

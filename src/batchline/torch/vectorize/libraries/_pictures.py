@@ -115,6 +115,12 @@ class Picture(Foreign):
             self, example=example, turn=take_turn(program, self.turn, move, draws), file=None
         )
 
+    def changed_together(self, program: Program, change: Callable[[Any], Any]) -> "Picture":
+        """After a move that draws nothing, and takes all pictures at once if they are one array."""
+        if self.turn.move is not None:
+            return self.moved(program, self.example, lambda picture, _: change(picture))
+        return replace(self, turn=Turn(program.step("{}({})", change, self.turn.source), None))
+
     def mapped(self, function: Callable[[Any], Any], axes: str | None = None) -> "Picture":
         """After an operation that treats each pixel alone, and may change what holds them."""
         if self.patches:

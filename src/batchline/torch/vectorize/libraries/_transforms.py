@@ -3,7 +3,8 @@
 A function here takes the transform and gives a `Move`, with the most numbers that it draws.
 """
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -105,26 +106,34 @@ def pad(transform: Any) -> Made:
     return lambda picture, _: geometry.padded(picture, margins, fill, mode), 0
 
 
+def pad_before_crop(transform: Any) -> Callable[[Any], Any]:
+    """The first half of `RandomCrop`, which draws nothing, and so can take a whole batch."""
+    left, top, right, bottom = _margins(transform.padding)
+    if is_v2(transform):  # which keeps them as left, right, top and bottom
+        top, right = right, top
+    margins, fill, mode = (left, top, right, bottom), _fill(transform), transform.padding_mode
+    return partial(geometry.padded, margins=margins, fill=fill, mode=mode)
+
+
 def random_crop(transform: Any) -> Made:
+    """The second half, for a picture that has been padded."""
     (height, width), fill, mode = _pair(transform.size), _fill(transform), transform.padding_mode
-    margins, each_axis = _margins(transform.padding or 0), is_v2(transform)
-    if each_axis:  # which keeps them as left, right, top and bottom
-        margins = margins[0], margins[2], margins[1], margins[3]
-    is_padded, grows = any(margins), transform.pad_if_needed
+    each_axis, grows = is_v2(transform), transform.pad_if_needed
     if grows and mode != "constant":
         raise Declined("pad_if_needed is used with a mode other than constant")
 
     def move(picture: Any, draws: Draws) -> Any:
-        if is_padded:
-            picture = geometry.padded(picture, margins, fill, mode)
-        below, beside = picture.shape[0] - height, picture.shape[1] - width
+        rows, columns, _channels = picture.shape
+        below, beside = rows - height, columns - width
         if below < 0 or beside < 0:
             require(grows, "a picture is smaller than its crop")
             picture = geometry.padded(picture, (max(-beside, 0), max(-below, 0)) * 2, fill, mode)
             below, beside = abs(below), abs(beside)
         top = draws.below(below + 1) if below or (beside and not each_axis) else 0
         left = draws.below(beside + 1) if beside or (below and not each_axis) else 0
-        return geometry.cut(picture, top, left, height, width)
+        if type(picture) is geometry.Later:
+            return geometry.cut(picture, top, left, height, width)
+        return picture[top : top + height, left : left + width]
 
     return move, 2
 

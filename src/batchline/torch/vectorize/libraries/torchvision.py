@@ -139,7 +139,12 @@ def _moved(program: Program, picture: Picture, transform: Any) -> Picture:
         raise Declined(f"{name} follows a change of the pixels' values")
     try:
         move, draws = (_MOVES if is_tensor else _MOVES | _PILLOW_MOVES)[name](transform)
-        _probe(move, transform, picture)
+        if name == "RandomCrop" and transform.padding:
+            pad = moves.pad_before_crop(transform)
+            _probe(lambda x, drawn: move(pad(x), drawn), transform, picture)
+            picture = picture.changed_together(program, pad)
+        else:
+            _probe(move, transform, picture)
         program.note(name, draws=draws != 0, heavy=name in _PILLOW_MOVES)
     except (Declined, KeyError, TypeError):
         if not picture.is_bytes or (is_tensor and name not in ("Resize", "RandomResizedCrop")):

@@ -50,6 +50,7 @@ def new_accelerator(accumulate=1, **configuration):
 def leave_no_state():
     gc.freeze()  # Accelerate collects garbage often, which is slow with so much imported
     yield
+    gc.collect()  # an epoch that an error cut short must end while the state is still there
     gc.unfreeze()
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()

@@ -31,6 +31,8 @@ nav:
       - time-series.md
       - images.md
       - samplers.md
+      - mixing.md
+      - block-order.md
       - reproducibility.md
       - workers.md
       - gpu.md

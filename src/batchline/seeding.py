@@ -106,6 +106,11 @@ def rng() -> "np.random.Generator":
     return np.random.default_rng() if context is None else context.generator()
 
 
+def is_loading() -> bool:
+    """Whether this thread is making a batch for a batchline loader."""
+    return _thread.contexts[-1] is not None
+
+
 def row_contexts(count: int) -> list[RngContext]:
     """A context for each of the `count` rows that a source has been asked for.
 

@@ -249,6 +249,17 @@ def test_a_torch_dataset_can_be_a_source_and_is_told_the_epoch(options):
         assert sorted(rows_of(loader)) == [*range(5), *range(hundreds, hundreds + 5)]
 
 
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("executor", ["auto", "threads", "processes"])
+def test_rows_can_be_read_one_at_a_time(executor, on_error):
+    mix = numbered({"a": 5, "b": 3}, {"a": 1, "b": 2}, num_samples=12)
+    options = {"executor": executor, "num_workers": int(executor != "auto"), "on_error": on_error}
+    expected = rows_of(shuffled(mix, 4))
+    assert rows_of(shuffled(mix, 4, collate_fn=np.stack, **options)) == expected
+    assert list(shuffled(mix, None, **options)) == expected
+    assert list(TorchLoader(mix, None, True, seed=0, **options)) == expected
+
+
 def test_a_map_keeps_the_mixture():
     mix = numbered({"a": 5, "b": 3, "c": 2}, {"a": 1, "b": 2, "c": 0}, num_samples=40)
     assert rows_of(shuffled(mix.map(np.negative), 4)) == [-x for x in rows_of(shuffled(mix, 4))]
@@ -258,6 +269,8 @@ MISUSES = {
     "no seed": lambda mix: TorchLoader(mix, 2, shuffle=True),
     "a sampler": lambda mix: DataLoader(mix, 2, sampler=[0, 1], seed=0),
     "stock": lambda mix: list(torch.utils.data.DataLoader(mix, 2)),
+    "stock, unbatched": lambda mix: list(torch.utils.data.DataLoader(mix, None)),
+    "indexed": lambda mix: mix[0],
     "subset": lambda mix: DataLoader(torch.utils.data.Subset(mix, [0]), seed=0),
     "table": lambda mix: DataLoader(bl.Table({"x": mix}), seed=0),
     "nested": lambda mix: bl.Mix({"x": mix}, {"x": 1}),

@@ -15,6 +15,7 @@ from batchline.kernels import Gather, Indices, checked_rows
 from batchline.order import Order, Position
 from batchline.ordering.orders import MixOrder, Part
 from batchline.ordering.quotas import Quotas, Usage
+from batchline.seeding import is_loading
 from batchline.sources.base import Source, Work, gather_of
 from batchline.sources.collate import collate_arrays
 from batchline.sources.composed import Sampled
@@ -93,10 +94,6 @@ class Mix(Source):
         weights = {at: dict.fromkeys(sources, 0) | dict(stage) for at, stage in stages.items()}
         return Mix(sources, weights, num_samples=len(self))
 
-    def __getitem__(self, index: Any) -> Any:
-        (name,), (row,) = self.locate([operator.index(index)])
-        return self.sources[name][int(row)]
-
     def __repr__(self) -> str:
         return f"<Mix of {list(self.sources)}, {len(self):,} rows an epoch>"
 
@@ -135,6 +132,12 @@ class Mix(Source):
         self._rows._check_loader(**{**settings, "sequential": False})
 
     # Only a seeded loader's order knows the weights. Any other reader would ignore them.
+
+    def __getitem__(self, index: Any) -> Any:
+        if not is_loading():
+            raise misplaced("it cannot be indexed. Use loader.peek(), or one of its sources")
+        (name,), (row,) = self.locate([operator.index(index)])
+        return self.sources[name][int(row)]
 
     def _stored_blocks(self) -> NoReturn:
         raise misplaced("this one is being read by something else")

@@ -106,11 +106,11 @@ def train(options: argparse.Namespace) -> None:
         if options.trace:
             trace_rows(options.trace, step.number, batch["tokens"])
         if (step.number + 1) % options.save_every == 0 or step.number + 1 == len(loader):
-            dist.all_reduce(total := loss.detach())
+            dist.all_reduce(mean := loss.detach() / dist.get_world_size())
             if is_first:
                 if options.checkpoint:
                     save(parts, options.checkpoint)
-                print(f"step {step.number + 1}: loss {total / dist.get_world_size():.3f}", flush=True)
+                print(f"step {step.number + 1}: loss {mean:.3f}", flush=True)
     if is_first:
         print(loader.report())
 
@@ -123,7 +123,7 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help="make the corpus in a local folder")
     parser.add_argument("--checkpoint", type=Path, help="saved to, and resumed from if it exists")
     parser.add_argument("--save-every", type=int, default=20, help="steps between checkpoints")
-    parser.add_argument("--trace", type=Path, help="a folder, for a checksum of each row trained on")
+    parser.add_argument("--trace", type=Path, help="a folder for checksums of the rows trained on")
     options = parser.parse_args()
     if options.write:
         return write_corpus(Path(options.url))

@@ -33,6 +33,6 @@ def dataset_in(folder, kind):
     web, code = (bl.Shards(folder / f"{x}-*", cache=folder / "cache") for x in ("web", "code"))
     if kind == "shards":
         return web
-    notes = columns_of(range(200, 207))
-    notes = bl.Table({"input_ids": bl.Ragged(notes["input_ids"]), "label": np.array(notes["label"])})
+    ids, labels = columns_of(range(200, 207)).values()
+    notes = bl.Table({"input_ids": bl.Ragged(ids), "label": np.array(labels)})
     return bl.Mix({"web": web, "code": code, "notes": notes}, SCHEDULE, num_samples=ROWS)

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import batchline as bl
-from batchline.blocks import StorageError
+from batchline.blocks import StorageError, Transfers
+from batchline.diagnostics.report import Report
 from batchline.torch import DataLoader as TorchLoader
 from tests.ordering.stored import BLOCK_BYTES, Stored, Wrapping, rows_of, shuffled, state_after
 
@@ -101,6 +102,16 @@ def test_the_report_adds_up_workers_and_counts_a_shared_dataset_once():
     assert report.transfers[:2] == (30 * BLOCK_BYTES, 30)
     assert "fetched  120.0 MB in 30 blocks, with 0 refetches, 0 retries and 0 waits" in str(report)
     assert json.loads(json.dumps(dataclasses.asdict(report)))["sources"]["a"] == [150, 1.0]
+
+
+def test_the_advice_tells_a_small_cache_from_a_slow_store():
+    def advice(**counts):
+        transfers = Transfers(blocks=100, **counts)
+        return Report(batches=9, loop_seconds=1, waiting_seconds=0.5, transfers=transfers).advice
+
+    assert "Raise cache_limit" in advice(wait_seconds=0.4, refetches=50)
+    assert "waits for blocks to be fetched" in advice(wait_seconds=0.4)
+    assert "blocks" not in advice(wait_seconds=0.001, refetches=50)
 
 
 def test_looking_at_the_dataset_fetches_nothing():

@@ -104,8 +104,8 @@ def typical_size(blocks: Blocks) -> float:
 class Spread(NamedTuple):
     """How widely a shuffle by blocks reads: in `runs` places, `window` blocks in each.
 
-    For as many open blocks, more runs mix as well as wider windows, and can be shared out among more
-    machines. So only a handful of blocks, which can be shuffled fully, get a window of several.
+    For as many open blocks, more runs mix as well as wider windows, and go round more machines.
+    So only a handful of blocks, which can be shuffled fully, get a window of several.
     """
 
     runs: int
@@ -156,7 +156,7 @@ class Runs(Lap):
         self._open: dict[int, _Window] = {}
 
     def read(self, draws: Indices) -> tuple[Indices, list[Hint]]:
-        count, rows, hints = len(self._runs_in_turn), np.empty_like(draws), []
+        count, rows, hints = len(self._runs_in_turn), np.empty_like(draws), list[Hint]()
         runs = self._runs_in_turn.take(draws & count - 1)
         by_place = np.argsort(runs, kind="stable")
         places = (self._bounds.take(runs) + draws // count).take(by_place)

@@ -1,7 +1,7 @@
 """A table's rows as pyarrow tables, a few megabytes at a time."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,10 @@ from batchline.kernels import Array, Indices
 from batchline.sources.arrow import PADDING_KEY, is_arrow
 from batchline.sources.arrow_columns import Coded, Nullable, Objects
 from batchline.sources.arrow_types import fixed_lists_of, lists_of, plain, plain_parts
-from batchline.sources.base import ColumnView, Source, View
+from batchline.sources.base import ColumnView, View
 from batchline.sources.ragged import Ragged
 from batchline.sources.strings import Strings
 from batchline.sources.table import Table
-from batchline.structure import Padded
 from batchline.tensors import is_tensor, to_array
 
 SLICE_BYTES = 4 << 20
@@ -24,9 +23,7 @@ MAX_SLICE_ROWS = 1 << 16
 
 
 def arrow_tables(data: Any) -> Iterator[Any]:
-    """The rows of what `write` takes."""
-    if isinstance(data, Mapping):
-        data = Table(data)
+    """The rows of Arrow data, of a list of it, or of a table that `Storable` has made."""
     if isinstance(data, Table):
         yield from _slices(data)
     elif isinstance(data, pa.Table):
@@ -37,7 +34,7 @@ def arrow_tables(data: Any) -> Iterator[Any]:
             yield from _copies(pa.table(batch))
     elif is_arrow(data):
         yield from _slices(Table.from_arrow(data))
-    elif isinstance(data, Iterable) and not isinstance(data, str | bytes | Source | np.ndarray):
+    elif isinstance(data, list):
         for part in data:
             yield from _copies(part) if isinstance(part, pa.Table) else arrow_tables(part)
     else:
@@ -91,18 +88,7 @@ def _values(source: Any, rows: Indices) -> Any:
         return _array(source.values.take(rows), ~source.present.take(rows))
     if kind is Objects:
         return plain(pa.concat_arrays(source.runs(rows)))
-    return _batch(source.take(rows))
-
-
-def _batch(batch: Any) -> Any:
-    if isinstance(batch, Padded):
-        values, lengths, mask = (to_array(part) if is_tensor(part) else part for part in batch)
-        return lists_of(_array(values[mask]), lengths)
-    if isinstance(batch, Mapping):
-        return pa.StructArray.from_arrays([*map(_batch, batch.values())], [*batch])
-    if isinstance(batch, tuple):
-        raise TypeError("a file's columns need names, and this one batches as a tuple")
-    return pa.array(batch) if isinstance(batch, list) else _array(batch)
+    return _array(source.take(rows))
 
 
 def _unpadded(source: Ragged, rows: Indices) -> Any:

@@ -1,4 +1,4 @@
-"""JSON records as columns: one on each line, or the items of an array of any size.
+"""JSON records as columns.
 
 Types are found from what Python's `json` reads. Once they are known, pyarrow parses JSON Lines
 several times as fast, and its result is used wherever it is sure to be the same.
@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain, compress, islice
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,13 +21,12 @@ from pyarrow import types
 
 from batchline.files.base import MAX_COLUMNS, Piece, Reader, excerpt, name_row
 from batchline.files.casting import arrow_type, as_json
+from batchline.files.json_records import ADVICE, Record, array_items, load_records
 from batchline.files.opening import File
 from batchline.files.text import Block, TextFile
-from batchline.kernels import Array
 from batchline.sources.arrow_types import JSON, holds, is_json, is_text
 from batchline.sources.exact import EXACT_IN_FLOAT
 
-MAX_DEPTH = 32
 MAX_CELLS = 40_000_000
 """Of a block's keys times its records. Data that is used as keys would need a column for each."""
 PIECE_CELLS = 2_000_000
@@ -36,16 +35,6 @@ FIRST_RECORDS = 16
 _AS_WRITTEN = pa.large_string()  # numbers that no type holds, or that are mixed with words
 _WORDS: dict[type, str] = {bool: "a boolean", int: "a number", float: "a number", str: "text"}
 _PYTHON = {pa.scalar(each()).type.id: each for each in (NoneType, *_WORDS, list, dict)}
-_ADVICE = "Name the key of a document's records with field=, or save it as an array of records."
-_STRING = re.compile(rb'"[^"\\]*+(?>\\.[^"\\]*+)*+"')
-_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
-_FIRST_ITEM, _NEXT_ITEM = re.compile(rb"\s*(?={)"), re.compile(rb"\s*,\s*(?={)")
-
-
-class Record(NamedTuple):
-    line: int
-    text: bytes
-    values: dict[str, Any]
 
 
 class Json(Reader[Any]):
@@ -55,11 +44,11 @@ class Json(Reader[Any]):
         chunks, first = chain([top], chunks), list[bool]()  # which of the first records hold rows
         blocks: Iterator[tuple[Block, Sequence[int]]]
         if is_array := field is not None or top.data.lstrip().startswith(b"["):
-            blocks = _array_items(chunks, field)
+            blocks = array_items(chunks, field)
         else:
             blocks = ((b, range(b.line, b.line + len(b.data))) for b in text.blocks(chunks))
         for block, lines in blocks:
-            load = partial(_load_records, path, block.data, lines)
+            load = partial(load_records, path, block.data, lines)
             if len(first) < 2:  # a few records tell the types, which pyarrow has to be given
                 first += self._learn(path, [*islice(load(), FIRST_RECORDS)])
             yield from self._parse_quickly(block, lines) or self._convert(path, [*load()])
@@ -68,7 +57,7 @@ class Json(Reader[Any]):
         named_json = not (is_array or self.options.format) and file.detected["format"] == "json"
         if named_json and first == [True]:
             raise ValueError(
-                f"{path} is one JSON document, with the keys {excerpt([*keys], 200)}. {_ADVICE} If "
+                f"{path} is one JSON document, with the keys {excerpt([*keys], 200)}. {ADVICE} If "
                 "it is meant as one row, pass format='jsonl'."
             )
 
@@ -227,94 +216,4 @@ def _holds_rows(record: dict[str, Any]) -> bool:
     return 0 < len(nested) == len(record) or any(
         isinstance(value, list) and isinstance(next(iter(value), None), list | dict)
         for value in nested
-    )
-
-
-def _array_items(chunks: Iterator[Block], field: str | None) -> Iterator[tuple[Block, list[int]]]:
-    """The items of the document's array, or of the one under `field`, as JSON Lines.
-
-    With each block come the lines of the file on which its records start.
-    """
-    level = 1 if field is None else 2  # the depth within that array
-    data, line, depth, ended, keys = b"", 1, 0, False, list[str | None]()
-    expected = None  # within the array, what leads up to the next item
-    for chunk in chunks:
-        path, data, start, items, lines = chunk.path, data + chunk.data, 0, [], []
-        ends, depths = _brackets(data)
-        shallow = (depths := depths + depth) <= level
-        for end, after in zip(ends[shallow].tolist(), depths[shallow].tolist(), strict=True):
-            text, start = data[start:end], end
-            if ended:
-                raise _misfit(path, line, text, "comes after the end of the document")
-            if expected and (gap := expected.match(text)):
-                items.append(text[gap.end() :].replace(b"\n", b"\r"))
-                lines.append(line + gap[0].count(b"\n"))
-                Block(items[-1], lines[-1], path).check_size()
-                expected = _NEXT_ITEM
-            elif expected and text.strip() != b"]":
-                raise _misfit(path, line, text, "is not the array's next object, or its end")
-            elif depth < after == level and text.endswith(b"["):
-                keys.append(_load(path, line, [b"null", *_STRING.findall(text)][-1]))
-                expected = _FIRST_ITEM if keys[-1] == field else None
-            else:
-                expected = None
-            line, depth, ended = line + text.count(b"\n"), after, after <= 0
-        yield Block(b"\n".join([*items, b""]), line, path), lines
-        Block(data := data[start:], line, path).check_size()
-    if depth or data.strip():
-        raise _misfit(path, line, data, "ends the file, which is cut short or damaged")
-    if keys.count(field) != 1:
-        raise ValueError(f"{path} has arrays under {excerpt(keys, 300)}. field= must name one.")
-
-
-def _load_records(path: str, data: bytes, lines: Sequence[int]) -> Iterator[Record]:
-    """What Python makes of JSON Lines, which stand on these `lines` of a file."""
-    for line, text in zip(lines, data.split(b"\n"), strict=False):
-        if text and not text.isspace():
-            if type(values := _load(path, line, text)) is not dict:
-                what = "an array, not an object" if type(values) is list else "not an object"
-                raise _misfit(path, line, text, f"is {what}")
-            yield Record(line, text, values)
-
-
-def _load(path: str, line: int, text: bytes) -> Any:
-    if text.count(b"[") + text.count(b"{") > MAX_DEPTH and (_brackets(text)[1] > MAX_DEPTH).any():
-        raise ValueError(
-            f"{path}, line {line}: this is nested deeper than the limit of {MAX_DEPTH} levels. "
-            "Flatten it."
-        )
-    try:
-        value = _DECODER.decode(text.decode())
-        if _SURROGATE.search(text):
-            json.dumps(value, ensure_ascii=False).encode()  # raises for half a pair
-    except ValueError as error:
-        reason = getattr(error, "msg", None) or getattr(error, "reason", error)
-        raise _misfit(path, line, text, f"is not a JSON Lines record ({reason})") from None
-    return value
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(record := dict(pairs)) < len(pairs):
-        raise ValueError("a key appears twice")
-    return record
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
-
-
-def _brackets(text: bytes) -> tuple[Array, Array]:
-    """The offset just past each bracket that is outside strings, and the depth there."""
-    codes = np.frombuffer(text.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
-    curly = codes | 0x20  # [ and { differ in that bit
-    offsets = np.flatnonzero((curly == ord("{")) | (curly == ord("}")))
-    offsets = offsets[np.flatnonzero(codes == ord('"')).searchsorted(offsets) % 2 == 0]
-    return offsets + 1, np.where(curly[offsets] == ord("{"), 1, -1).cumsum()
-
-
-def _misfit(path: str, line: int, text: bytes, problem: str) -> ValueError:
-    shown = text.lstrip(b", \t\r\n")
-    line += text.count(b"\n", 0, len(text) - len(shown))
-    return ValueError(
-        f"{path}, line {line}: {excerpt(shown[:200].decode(errors='replace').rstrip())} {problem}. "
-        f"Each line, or each item of an array, must be one whole object. {_ADVICE}"
     )

@@ -45,7 +45,7 @@ def mixed(size=200):
 @pytest.mark.parametrize("rows", [slice(None), slice(None, None, -3), slice(0)])
 def test_tables_and_views_come_back_as_they_were(path, monkeypatch, rows):
     monkeypatch.setattr("batchline.files.saving.BATCH_BYTES", 2000)
-    monkeypatch.setattr("batchline.writing._SMALL_BYTES", 0)
+    monkeypatch.setattr("batchline.writing.tables._SMALL_BYTES", 0)
     table = mixed().select(rows)
     bl.write(table, path)
     everything = np.arange(len(table))

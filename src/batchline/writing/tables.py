@@ -29,29 +29,7 @@ _COPIED_ROWS = 1 << 16
 _SMALL_BYTES, _MOST_SMALL = 1 << 14, 256
 
 
-def write(table: Any, path: Path) -> None:
-    """Save rows as an uncompressed Arrow file, which `read` maps into memory.
-
-    Rows are written a few megabytes at a time, with a progress bar on a terminal. The file appears
-    whole or not at all, so `path` may be the very file that `table` was read from.
-
-    Args:
-        table: A source whose batches are dicts, such as a `Table` or a map of one. Or a batchline
-            loader, whose workers then do the work: one epoch is written, in its order. Or a dict
-            of columns, or anything that `Table.from_arrow` takes. Or an iterable of those with the
-            same columns, which are written one after the other.
-        path: Its folder must exist.
-
-    Examples:
-        >>> import tempfile
-        >>> from batchline import read
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     write(Table({"n": [1, 2]}).map(lambda b: {"m": -b["n"]}), f"{folder}/m.arrow")
-        ...     read(f"{folder}/m.arrow")["m"].tolist()
-        [-1, -2]
-
-    Padding is not stored, but its value and side are. Tensors come back as arrays.
-    """
+def save_rows(table: Any, path: Path) -> None:
     total = len(table) if isinstance(table, Source) else None
     if isinstance(table, Loader) and isinstance(table.dataset, Source):
         total = len(table.dataset)

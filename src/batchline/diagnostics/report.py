@@ -93,7 +93,7 @@ class Report:
         findings = self._findings
         if not findings.batches:  # then the totals are all that there is to go by
             totals = self.batches, self.loop_seconds, self.waiting_seconds
-            padding = Padding(self.real_steps, self.padded_steps)
+            padding = Padding(self.real_steps, self.padded_steps, is_uneven=True)
             findings = Findings(
                 Setting(bucketed=findings.setting.bucketed), *totals, padding=padding
             )

@@ -81,6 +81,7 @@ def record(
     *,
     speedups: Mapping[str, float] | None = None,
     at_most: float | None = None,
+    at_least: float | None = None,
 ) -> None:
     """Print and save one row of results, with a verdict on each target.
 
@@ -90,6 +91,7 @@ def record(
         figures: Each contender's cost.
         speedups: For some peers, the least ratio of their cost to ours that meets the target.
         at_most: A target for our own figure.
+        at_least: The same, for the rare figure that is no cost.
     """
     best: dict[str, tuple[float, str]] = {}
     for name, figure in figures.items():
@@ -102,6 +104,8 @@ def record(
     ]
     if at_most is not None:
         targets.append((f"at most {at_most:g}", ours <= at_most))
+    if at_least is not None:
+        targets.append((f"at least {at_least:g}", ours >= at_least))
 
     print(f"\n{work} ({unit})")
     for name, figure in figures.items():

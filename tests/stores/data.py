@@ -1,10 +1,13 @@
 """Shards in every format whose rows vouch for themselves: all of a row follows from its number."""
 
+import contextlib
 import gzip
 import hashlib
 import io
 import json
+import shutil
 import tarfile
+import threading
 
 import numpy as np
 import pyarrow as pa
@@ -101,3 +104,20 @@ def loader_of(source, batch_size=32, state=None, **options):
     if state:
         loader.load_state_dict(json.loads(json.dumps(state)))
     return loader
+
+
+@contextlib.contextmanager
+def watching(disk):
+    """What a disk holds, again and again. That includes files that are unlinked but mapped."""
+    used, done = [], threading.Event()
+
+    def watch():
+        while not done.wait(0.001):
+            used.append(shutil.disk_usage(disk).used)
+
+    (thread := threading.Thread(target=watch)).start()
+    try:
+        yield used
+    finally:
+        done.set()
+        thread.join()

@@ -15,7 +15,7 @@ import torch
 from batchline.ordering import laps
 from batchline.shards import base
 from tests.executors.ray_cluster import eventually
-from tests.stores.data import loader_of, read, rows_in
+from tests.stores.data import loader_of, read, rows_in, watching
 
 WORKERS = {"num_workers": 2, "executor": "processes"}
 
@@ -51,23 +51,6 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-@contextlib.contextmanager
-def watching(disk):
-    """What a disk holds, again and again. That includes files that are unlinked but mapped."""
-    used, done = [], threading.Event()
-
-    def watch():
-        while not done.wait(0.001):
-            used.append(shutil.disk_usage(disk).used)
-
-    (thread := threading.Thread(target=watch)).start()
-    try:
-        yield used
-    finally:
-        done.set()
-        thread.join()
 
 
 @pytest.mark.parametrize("whom", ["the job", "both"])

@@ -1,5 +1,6 @@
 """What the workloads on an object store share: the server, and rows that vouch for themselves."""
 
+import compileall
 import contextlib
 import hashlib
 import io
@@ -61,6 +62,7 @@ def isolated(main: Callable[[Any], None]) -> None:
             return main(store)
     if not PEERS.exists():
         return print("skipped: `make bench` installs what this workload needs")
+    compileall.compile_dir(Path(bl.__file__).parent, quiet=1)  # as installing does
     module = f"benchmarks.workloads.{Path(sys.argv[0]).stem}"
     env = {**dict.fromkeys(OFFLINE, "1"), "PYTHONPATH": PEERS}
     result = server.launch("-m", module, env=env, timeout=900, check=False)

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +18,6 @@ import torch
 import webdataset
 from litdata.streaming import Cache, downloader
 
-from batchline.torch import DataLoader
 from benchmarks.harness import OURS, ROOT, race, record
 from benchmarks.workloads._stores import BATCH_SIZE, SHARDS, Data, our_loader, upload
 from tests.stores.server import BUCKET
@@ -42,14 +40,14 @@ def store_all(store: Any, data: Data) -> dict[str, Stored]:
     """The rows in each format. The files take long to write, and are kept in build/."""
     stored = {}
     for format, write in _WRITERS.items():
-        folder = ROOT / "build" / "shards" / f"{data.each}x{data.size}x{data.blocks}" / format
+        folder = ROOT / "build" / "shards" / f"{data.each}x{data.size}" / format
         if not folder.exists():
             folder.parent.mkdir(parents=True, exist_ok=True)
             write(draft := tempfile.mkdtemp(dir=folder.parent), data)
             Path(draft).rename(folder)
         paths = sorted(folder.iterdir())
-        if format in ("parquet", "tar"):
-            url, size = upload(store, f"{format}/{{}}.{format}", map(Path.read_bytes, paths))
+        if extension := {"parquet": "parquet", "groups": "parquet", "tar": "tar"}.get(format):
+            url, size = upload(store, f"{format}/{{}}.{extension}", map(Path.read_bytes, paths))
         else:
             assert len(paths) == SHARDS + 1
             store.upload(folder, f"{format}/")
@@ -59,9 +57,9 @@ def store_all(store: Any, data: Data) -> dict[str, Stored]:
     return stored
 
 
-def _write_parquet(folder: str, data: Data) -> None:
+def _write_parquet(blocks: int, folder: str, data: Data) -> None:
     for label in range(SHARDS):
-        Path(folder, f"{label:02}").write_bytes(data.parquet(label))
+        Path(folder, f"{label:02}").write_bytes(data._replace(blocks=blocks).parquet(label))
 
 
 def _write_tar(folder: str, data: Data) -> None:
@@ -91,7 +89,13 @@ def _write_litdata(folder: str, data: Data) -> None:
     cache.merge()
 
 
-_WRITERS = {"parquet": _write_parquet, "tar": _write_tar, "mds": _write_mds, "lit": _write_litdata}
+_WRITERS = {
+    "parquet": partial(_write_parquet, 1),
+    "groups": partial(_write_parquet, 8),
+    "tar": _write_tar,
+    "mds": _write_mds,
+    "lit": _write_litdata,
+}
 
 
 def by_us_from_tar(url: str, cache: str) -> Any:
@@ -168,9 +172,9 @@ def cold_epoch(data: Data, open_loader: Opener) -> float:
 
 
 def raw_gets(urls: list[str]) -> float:
-    """The seconds to fetch these files and drop their bytes: whole, with obstore, 16 at a time."""
+    """The seconds to fetch these files and drop their bytes: whole, with obstore, 32 at a time."""
     start, bucket = time.perf_counter(), obstore.store.from_url(f"s3://{BUCKET}")
-    with ThreadPoolExecutor(16) as threads:
+    with ThreadPoolExecutor(32) as threads:
         sizes = [*threads.map(lambda url: len(bucket.get(url.split("/", 3)[3]).bytes()), urls)]
     assert all(sizes)
     return time.perf_counter() - start
@@ -188,17 +192,27 @@ def race_cold(store: Any, rows: str, data: Data, settings: dict[str, list[dict[s
         return partial(timed, cold_epoch, data, partial(opener, stored[format].url, **options))
 
     def raw(format: str) -> Callable[[], int]:
-        return partial(timed, raw_gets, [store.s3(f"{format}/{n:02}.{format}") for n in range(SHARDS)])
+        urls = [store.s3(f"{format}/{number:02}.{format}") for number in range(SHARDS)]
+        return partial(timed, raw_gets, urls)
 
-    contenders = {OURS: epoch(our_loader, "parquet"), RAW: raw("parquet")}
-    contenders |= {"our tar": epoch(by_us_from_tar, "tar"), "raw tar": raw("tar")}
+    ours = {
+        "Parquet": (epoch(our_loader, "parquet"), raw("parquet")),
+        "Parquet in eight row groups": (epoch(our_loader, "groups"), raw("parquet")),
+        "tar": (epoch(by_us_from_tar, "tar"), raw("tar")),
+    }
+    contenders = {
+        f"{who} {format}": run
+        for format, pair in ours.items()
+        for who, run in zip((OURS, RAW), pair, strict=True)
+    }
     for name, (opener, format) in PEERS.items():
         for options in settings[name]:
             setting = ", ".join(f"{value} {option}" for option, value in options.items())
             contenders[f"{name}: {setting}"] = epoch(opener, format, **options)
-    times = race(contenders, rounds=5, patience_s=8, clock=lambda: elapsed[0])
-    from_tar = {OURS: times.pop("our tar"), RAW: times.pop("raw tar")}
-    from_tar |= {name: time for name, time in times.items() if name.startswith("WebDataset")}
-    speedups = {**dict.fromkeys(PEERS, 2), RAW: 0.8}
-    record(f"A cold epoch of {rows}, from Parquet", "µs a row", times, speedups=speedups)
-    record(f"A cold epoch of {rows}, from tar", "µs a row", from_tar, speedups={"WebDataset": 2})
+    times = race(contenders, rounds=5, patience_s=6, clock=lambda: elapsed[0])
+    for format in ours:
+        peers = ["WebDataset"] if format == "tar" else [*PEERS]
+        figures = {who: times[f"{who} {format}"] for who in (OURS, RAW)}
+        figures |= {name: cost for name, cost in times.items() if name.partition(":")[0] in peers}
+        speedups = {**dict.fromkeys(peers, 2), RAW: 0.8}
+        record(f"A cold epoch of {rows}, from {format}", "µs a row", figures, speedups=speedups)

@@ -61,7 +61,7 @@ def main(store: Any) -> None:
     from benchmarks.workloads import _streaming as peers
 
     stored = peers.store_all(store, RECORDS)
-    url, size = stored["parquet"]
+    url, size = stored["groups"]
     for count in (2, 3, 7, 32):
         store.relay.reset()
         assert not wrong_rows(our_nodes(url, count)[0])

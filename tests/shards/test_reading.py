@@ -13,6 +13,7 @@ from PIL import Image
 import batchline as bl
 from batchline.numpy import DataLoader
 from batchline.shards import reader
+from batchline.sources.base import Work
 from batchline.torch import DataLoader as TorchLoader
 from tests.helpers import assert_same, check_resume
 from tests.shards.writers import KINDS, batch_of, everything, numbers_in, write_shards, write_tar
@@ -79,6 +80,7 @@ def test_it_is_a_table(data):
     shards = bl.Shards(data, columns=["txt", "cls"])
     assert isinstance(shards, bl.Table) and shards.column_names == ["txt", "cls"]
     assert shards["cls"].tolist() == [*range(150)]
+    assert shards._work() is shards.select([1])._work() is Work.GATHER  # so it needs no workers
     assert (
         shards["cls"]._stored_blocks() is shards["txt"]._stored_blocks() is shards._stored_blocks()
     )

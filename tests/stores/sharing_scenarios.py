@@ -4,8 +4,6 @@ import contextlib
 import json
 import multiprocessing
 import random
-import shutil
-import threading
 
 import fsspec
 import psutil

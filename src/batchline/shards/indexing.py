@@ -139,7 +139,7 @@ class Indexer:
         if not _is_quick(store, format):
             run = partial(_run_survey, store, format, self._cache)
         # Unpacking is bound by the processor, and a compressed file takes much memory.
-        threads = min(THREADS, 4 * usable_cores()) if format.is_scanned else 2 * THREADS
+        threads = min(THREADS, 4 * usable_cores()) if format.is_scanned else THREADS
         surveys = in_parallel(run, entries, 1 if isinstance(store, LocalStore) else threads)
         bar = tqdm(surveys, "indexing", len(entries), False, unit="file", delay=2, disable=None)
         for entry, (some, found, head) in zip(entries, bar, strict=True):

@@ -84,6 +84,9 @@ class Shards(Table):
     def _take_stored(self, indices: Indices) -> Any:
         return self._shards.reader().take(indices)
 
+    def _work(self) -> Work:
+        return Work.GATHER
+
 
 class ShardColumn(Column):
     """One column of `Shards`."""

@@ -34,6 +34,7 @@ LASTING = ".index"
 _OURS = re.compile(r"[0-9a-f]{32}(\.index)?")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
+_PASSING = (errno.ENOENT, errno.ENOSPC, errno.EDQUOT)  # the folder was deleted, or is full
 _PAGE, _CHECKSUM, _MONTH = 4096, 4, 30 * 86400
 
 
@@ -101,20 +102,22 @@ class Cache:
                 f"a block of {url} takes {len(data):,} bytes, too many for cache_limit="
                 f"{self.limit:,}. Raise the limit to many times that."
             )
-        checksum = _checksum(name, data)
-        with self._locked("used", url) as ledger:
-            try:
-                self._write(ledger, name, data, checksum, self.capacity())
-            except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                    raise
-                held = sum(size for _, size, _ in self._files())
-                self._write(ledger, name, data, checksum, held * 3 // 4)
+        checksum, limit = _checksum(name, data), self.capacity()
+        for tries_left in reversed(range(3)):
+            with self._locked("used", url) as ledger:
+                try:
+                    return self._write(ledger, name, data, checksum, limit)
+                except OSError as error:
+                    if not tries_left or error.errno not in _PASSING:
+                        raise
+                    os.makedirs(self._path(""), exist_ok=True)
+                    if error.errno != errno.ENOENT:
+                        limit = sum(size for _, size, _ in self._files()) * 3 // 4
 
     @contextmanager
     def making(self, name: str, url: str) -> Iterator[None]:
         """Keeps others from making the same file meanwhile. Never nest these."""
-        with self._locked(os.path.join("locks", f"{int(name[:3], 16) % 1024:03x}"), url):
+        with self._locked(f"locks/{int(name[:3], 16) % 1024:03x}", url):
             yield
 
     def _path(self, name: str) -> str:
@@ -125,9 +128,7 @@ class Cache:
         import fcntl
 
         try:
-            for part in ("blocks", "locks"):
-                os.makedirs(os.path.join(self.folder, part), exist_ok=True)
-            descriptor = os.open(os.path.join(self.folder, name), os.O_RDWR | os.O_CREAT, 0o666)
+            descriptor = self._lock_file(name)
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
                 yield descriptor
@@ -141,6 +142,12 @@ class Cache:
                 f"cannot keep {url} in the cache {self.folder}: {error.strerror or error}. Free "
                 "some space there, or name a folder on another disk with cache=."
             ) from None
+
+    def _lock_file(self, name: str) -> int:
+        with suppress(FileNotFoundError):
+            return os.open(f"{self.folder}/{name}", os.O_RDWR | os.O_CREAT, 0o666)
+        os.makedirs(f"{self.folder}/locks", exist_ok=True)
+        return os.open(f"{self.folder}/{name}", os.O_RDWR | os.O_CREAT, 0o666)
 
     def _write(self, ledger: int, name: str, data: Any, checksum: bytes, limit: int) -> None:
         draft, size = self._path("draft"), len(data) + _CHECKSUM

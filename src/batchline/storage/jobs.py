@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-THREADS = 16
+THREADS = 32
 MEMORY_BYTES = 512 << 20
 """What the running jobs may handle together. One that is larger runs alone."""
 

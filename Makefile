@@ -24,7 +24,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 # ONLY="dense sequences" runs some workloads. torchvision needs the newer torch.
-bench: $(BENCH_VENV)/.bench
+bench: $(BENCH_VENV)/.bench build/.seaweedfs build/streaming
 	$(BENCH_VENV)/bin/python -m benchmarks $(ONLY)
 
 publish: $(BENCH_VENV)/.bench
@@ -95,6 +95,10 @@ $(OLDEST_VENV)/.oldest: requirements-oldest.txt $(BUILD_INPUTS)
 	test -x $(OLDEST_VENV)/bin/pip || $(OLDEST_PYTHON) -m venv $(OLDEST_VENV)
 	$(OLDEST_VENV)/bin/pip install -q -r requirements-oldest.txt -e '.[torch]'
 	touch $@
+
+build/streaming: benchmarks/requirements-streaming.txt | $(BENCH_VENV)/.bench
+	rm -rf $@
+	$(BENCH_VENV)/bin/pip install -q --no-deps --target $@ -r $<
 
 # The S3 server of tests and benchmarks. Where it cannot be installed, they use moto.
 build/.seaweedfs:

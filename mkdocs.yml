@@ -26,6 +26,7 @@ nav:
       - files.md
       - preparing.md
       - readers.md
+      - shards.md
       - sequences.md
       - language-models.md
       - time-series.md

@@ -5,8 +5,8 @@ cores with the contender. Each run is a new process that has imported its librar
 making the dataset to the last batch of 64. Every run is checked to give each row once. LitData and
 Mosaic read their own formats, WebDataset reads tar, and Hugging Face datasets streams Parquet.
 batchline has a saved index, as LitData and Mosaic do, and no workers; starting its downloader is
-counted. Raw GETs fetch the same files whole, 32 at a time, and drop them. The goal is twice the best
-peer or 80% of raw GETs.
+counted. Raw GETs fetch the same files whole, 32 at a time, and drop them. The goal is twice the
+best peer or 80% of raw GETs.
 """
 
 from typing import Any

@@ -154,3 +154,14 @@ def test_numbers_among_words_are_text_with_a_warning(data):
     write_lines(data / "1.jsonl", [{"id": "x"}])
     with pytest.warns(UserWarning, match="'id' is read as text"):
         assert bl.Shards(data)["id"].tolist() == ["1", "x"]
+
+
+def test_rows_of_more_blocks_than_the_cache_holds(data):
+    write_table(data / "a.parquet", table := pa.table(COLUMNS), 2)
+    rows = np.random.default_rng(0).permutation(30)
+    limit = int(bl.Shards(data)._stored_blocks().sizes.sum())
+    shards, expected = bl.Shards(data, cache_limit=max(limit, 50_000)), bl.Table.from_arrow(table)
+    shards._stored_blocks().reader()._room = limit // 3
+    assert_same(everything(shards.select(rows)), expected.take(rows))
+    assert_same(shards["ids"].take(rows), expected["ids"].take(rows))
+    assert len(shards._stored_blocks().reader()._window.blocks) < 8

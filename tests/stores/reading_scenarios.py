@@ -13,6 +13,7 @@ from batchline.shards import indexing
 from tests.helpers import assert_same
 from tests.shards.test_files import PATTERNS, write_tree
 from tests.shards.writers import KINDS, batch_of, everything, write_shards
+from tests.stores.data import loader_of, read
 from tests.stores.server import KEY, SECRET
 
 
@@ -28,6 +29,13 @@ def test_rows_are_those_that_were_written(store, tmp_path, kind, scheme):
     for rows in ([149], np.random.default_rng(0).integers(150, size=40), range(150)):
         assert_same(shards.take(np.array(rows)), batch_of(kind, rows))
     assert "obstore" not in sys.modules
+
+
+def test_the_client_for_gcs_reads_a_public_bucket(store, upload):
+    """That part of its protocol is S3's."""
+    corpus, url = upload(), store.s3("*.parquet").replace("s3:", "gs:")
+    shards = bl.Shards(url, storage_options={"base_url": store.relay.url, "skip_signature": True})
+    assert sorted(read(loader_of(shards))) == corpus.rows
 
 
 def test_patterns(store, tmp_path):

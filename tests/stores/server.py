@@ -46,7 +46,7 @@ def launch(*arguments, env=None, **options):
 
 @contextlib.contextmanager
 def serve():
-    """The server, with an empty bucket. Anyone may read an object; all else takes the keys.
+    """The server, with an empty bucket. Anyone may read it; writing takes the keys.
 
     From here on the environment names this server, with keys that SeaweedFS refuses. So a client
     that loses its options fails, and looks nowhere else.
@@ -179,7 +179,7 @@ def _seaweedfs(port, other_ports, folder):
             "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
             "actions": ["Admin"],
         },
-        {"name": "anonymous", "actions": ["Read"]},
+        {"name": "anonymous", "actions": ["Read", "List"]},
     ]
     (folder / "s3.json").write_text(json.dumps({"identities": identities}))
     names = [

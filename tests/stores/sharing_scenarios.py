@@ -143,6 +143,14 @@ def test_data_ten_times_the_limit_is_fetched_once_and_never_exceeds_it(
     assert store.relay.bytes <= 1.15 * corpus.bytes
 
 
+def test_a_whole_column_is_read_within_the_limit(upload, disk):
+    corpus = upload(files=8, each=1024, group=128)
+    folder, limit = disk(2 * corpus.bytes), corpus.bytes // 3
+    with watching(folder) as used:
+        assert corpus.open(cache=folder, cache_limit=limit)["cls"].tolist() == corpus.rows
+    assert max(used) <= limit
+
+
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_start_after_this_process_has_downloaded_and_fetch_nothing_twice(
     store, upload, method

@@ -29,6 +29,13 @@ _TRIES = 4
 _NO_ROWS = np.empty(0, np.int64)
 
 
+class TooWide(Exception):
+    """Some `rows` lie in more blocks than the cache holds. Those of each of `turns` do not."""
+
+    def __init__(self, rows: Indices, turns: Indices) -> None:
+        self.rows, self.turns = rows, turns
+
+
 class Window:
     """Some open blocks, as one table. It never changes, so threads may share it."""
 
@@ -88,7 +95,7 @@ class Reader:
         return self._tally.total
 
     def take(self, indices: Any, leaf: int | None = None) -> Any:
-        """The batch of one column, or of all."""
+        """The batch of one column, or of all. May raise `TooWide`."""
         window = self._window
         if window.blocks and type(indices) is np.ndarray and indices.dtype == np.int64:
             try:
@@ -96,9 +103,15 @@ class Reader:
             except IndexError:
                 pass
         rows = checked_rows(indices, self._layout.rows)
-        return self._take(
-            self._open(rows) if len(rows) or not window.blocks else window, rows, leaf
-        )
+        if not len(rows) and window.blocks:
+            return self._take(window, rows, leaf)
+        numbers, homes = np.unique(self._layout.blocks_of(rows), return_inverse=True)
+        sizes = self._layout.sizes[numbers]
+        if len(numbers) > 1 and sizes.sum() > self._room:
+            turns = np.unique(sizes.cumsum() // (self._room // 2 + 1), return_inverse=True)[1]
+            if turns[-1]:
+                raise TooWide(rows, turns[homes])
+        return self._take(self._open(rows), rows, leaf)
 
     def row(self, index: int, leaf: int) -> Any:
         rows, window = checked_rows([index], self._layout.rows), self._window
@@ -128,7 +141,7 @@ class Reader:
 
     def _note(self, rows: Indices) -> None:
         """Soon after others have opened, finished blocks close, so that their disk can be freed."""
-        self._recent.append(rows)
+        self._recent.append(rows if len(rows) <= RECENT_ROWS else rows[-RECENT_ROWS:].copy())
         self._rows_until_closing -= len(rows)
         if self._rows_until_closing < 0 and self._opening.acquire(blocking=False):
             try:

@@ -1,5 +1,6 @@
 """`Shards`: many files as one table, which is read a block at a time."""
 
+import copy
 import operator
 import os
 import weakref
@@ -14,10 +15,11 @@ from batchline.kernels import Indices
 from batchline.shards.indexing import Indexer
 from batchline.shards.layout import Layout
 from batchline.shards.leaves import nested
-from batchline.shards.reader import Reader
-from batchline.sources.base import Column, Work
+from batchline.shards.reader import Reader, TooWide
+from batchline.sources.base import Column, Source, Work
 from batchline.sources.layout import Layout as BatchLayout
-from batchline.sources.layout import Path
+from batchline.sources.layout import Path, Taken
+from batchline.sources.merging import merge
 from batchline.sources.table import Table
 from batchline.storage.cache import Cache
 from batchline.storage.listing import Urls
@@ -82,7 +84,12 @@ class Shards(Table):
         super().__init__(nested(layout.leaves, lambda leaf: ShardColumn(self._shards, leaf)))
 
     def _take_stored(self, indices: Indices) -> Any:
-        return self._shards.reader().take(indices)
+        try:
+            return self._shards.reader().take(indices)
+        except TooWide as wide:
+            whole = copy.copy(self)
+            whole._rows, whole._size = None, self._shards.layout.rows
+            return _in_turns(whole, wide)
 
     def _work(self) -> Work:
         return Work.GATHER
@@ -98,7 +105,10 @@ class ShardColumn(Column):
         return self._shards.layout.rows
 
     def take(self, indices: Indices) -> Any:
-        return self._shards.reader().take(indices, self._leaf)
+        try:
+            return self._shards.reader().take(indices, self._leaf)
+        except TooWide as wide:
+            return _in_turns(self, wide)
 
     def __getitem__(self, index: Any) -> Any:
         return self._shards.reader().row(operator.index(index), self._leaf)
@@ -149,3 +159,10 @@ class ShardBlocks(Blocks):
 
     def transfers(self) -> Transfers:
         return self.reader().transfers
+
+
+def _in_turns(source: Source, wide: TooWide) -> Any:
+    """So that even a whole column can be read within the cache's limit."""
+    order = np.argsort(wide.turns, kind="stable")
+    turns = np.split(wide.rows[order], np.bincount(wide.turns).cumsum()[:-1])
+    return merge([Taken(source, rows) for rows in turns], np.argsort(order))

@@ -4,8 +4,6 @@ import contextlib
 import json
 import multiprocessing
 import random
-import shutil
-import threading
 
 import fsspec
 import psutil
@@ -15,7 +13,7 @@ import torch
 from batchline.ordering import laps
 from batchline.shards import base
 from tests.executors.ray_cluster import eventually
-from tests.stores.data import loader_of, read, rows_in
+from tests.stores.data import loader_of, read, rows_in, watching
 
 WORKERS = {"num_workers": 2, "executor": "processes"}
 
@@ -51,23 +49,6 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-@contextlib.contextmanager
-def watching(disk):
-    """What a disk holds, again and again. That includes files that are unlinked but mapped."""
-    used, done = [], threading.Event()
-
-    def watch():
-        while not done.wait(0.001):
-            used.append(shutil.disk_usage(disk).used)
-
-    (thread := threading.Thread(target=watch)).start()
-    try:
-        yield used
-    finally:
-        done.set()
-        thread.join()
 
 
 @pytest.mark.parametrize("whom", ["the job", "both"])
@@ -160,6 +141,14 @@ def test_data_ten_times_the_limit_is_fetched_once_and_never_exceeds_it(
         assert sorted(row for job in jobs for row in job.result()) == corpus.rows
     assert limit / 2 < max(used) <= limit
     assert store.relay.bytes <= 1.15 * corpus.bytes
+
+
+def test_a_whole_column_is_read_within_the_limit(upload, disk):
+    corpus = upload(files=8, each=1024, group=128)
+    folder, limit = disk(2 * corpus.bytes), corpus.bytes // 3
+    with watching(folder) as used:
+        assert corpus.open(cache=folder, cache_limit=limit)["cls"].tolist() == corpus.rows
+    assert max(used) <= limit
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -79,9 +79,11 @@ def test_persistent_workers_stop_with_their_loader(executor):
 
 
 def test_ctrl_c_stops_the_workers_though_the_iterator_lives_on():
+    tester = os.getpid()
+
     def interrupt(index):
         time.sleep(0.5)
-        os.kill(os.getppid(), signal.SIGINT)
+        os.kill(tester, signal.SIGINT)
         time.sleep(60)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)

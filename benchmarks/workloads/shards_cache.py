@@ -3,7 +3,7 @@
 The warm epochs are shuffled, in batches of 64, beside the same rows in one mapped Arrow file. The
 records are 64 Parquet files of one 4 MB row group, and the blobs 64 files of eight. Where the cache
 has room to spare, all blocks stay mapped. Where it only just holds them, they are mapped and
-unmapped a window at a time, as for data of any size. The last row reads 4,096 row groups through a
+unmapped a window at a time, as for data of any size. The last row reads 8,192 row groups through a
 cache on a disk of its own, whose use is sampled every millisecond. That counts files that have been
 removed and are still mapped.
 """
@@ -56,7 +56,7 @@ def warm(store: Any, name: str, data: Data, folder: Path) -> None:
 
 
 def bounded(store: Any, disk: Path) -> None:
-    data = Data(each=128, size=25_000, blocks=64)
+    data = Data(each=256, size=25_000, blocks=128)
     url, size = upload(store, "many/{}.parquet", map(data.parquet, range(SHARDS)))
     subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", disk], check=True)
     try:

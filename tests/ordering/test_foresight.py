@@ -67,26 +67,26 @@ def test_a_pass_in_order_reads_less_far_ahead_in_a_small_cache():
         ahead(BLOCK_BYTES)
 
 
-def test_a_cache_below_two_windows_is_refused_before_anything_is_fetched(monkeypatch):
-    data = Stored([4] * 1024, limit=255 * BLOCK_BYTES)
-    with pytest.raises(ValueError, match="needs 1,024,000,000 bytes"):
+def test_a_cache_below_three_windows_is_refused_before_anything_is_fetched(monkeypatch):
+    data = Stored([4] * 1024, limit=383 * BLOCK_BYTES)
+    with pytest.raises(ValueError, match="needs 1,536,000,000 bytes"):
         next(iter(shuffled(data, 8)))
     assert not data.ledger.log.held
     next(iter(shuffled(data, 8, shard=(0, 2))))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    with pytest.raises(ValueError, match="needs 1,024,000,000 bytes"):
+    with pytest.raises(ValueError, match="needs 1,536,000,000 bytes"):
         next(iter(shuffled(data, 8, shard=(0, 2))))
 
 
 def test_sources_that_share_a_cache_must_fit_it_together():
     def start(caches, weights):
-        parts = (Stored([4] * 1024, limit=300 * BLOCK_BYTES, cache=cache) for cache in caches)
+        parts = (Stored([4] * 1024, limit=450 * BLOCK_BYTES, cache=cache) for cache in caches)
         return next(iter(shuffled(bl.Mix(dict(zip("ab", parts, strict=True)), weights), 8)))
 
     start("xy", {"a": 1, "b": 1})
     start("xx", {0: {"a": 1}, 100: {"b": 1}})
     start("xx", {"a": 99, "b": 1})
-    with pytest.raises(ValueError, match="needs 2,048,000,000 bytes"):
+    with pytest.raises(ValueError, match="needs 3,072,000,000 bytes"):
         start("xx", {"a": 1, "b": 1})
 
 

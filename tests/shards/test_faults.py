@@ -64,7 +64,7 @@ def test_a_limit_that_is_too_small(data):
     shards = bl.Shards(data, cache_limit=1000)
     with pytest.raises(StorageError, match=r"part-0.parquet takes .* cache_limit=1,000. Raise"):
         shards[0]
-    with pytest.raises(ValueError, match=f"too small for {data}.*1,250 bytes"):
+    with pytest.raises(ValueError, match=f"too small for {data}.*1,125 bytes"):
         shards._stored_blocks().check_room(1000)
 
 

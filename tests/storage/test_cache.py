@@ -1,6 +1,7 @@
 """The cache, among processes that are killed, on a full disk, and with damaged files."""
 
 import errno
+import fcntl
 import multiprocessing
 import os
 import random
@@ -85,6 +86,25 @@ def test_what_is_mapped_or_lately_used_stays(tmp_path):
         make(cache, number)
         assert cache.has(name_for(1))
     assert cache.has(name_for(0)) and mapped == content(0) and not cache.has(name_for(2))
+
+
+def test_a_mapped_file_goes_only_when_there_is_no_other_room(tmp_path):
+    cache = Cache(tmp_path, 4096 * 129)  # one page is the ledger's
+    mapped = []
+    for number in range(127):
+        cache.put(name_for(number), b"x", "url")
+        mapped.append(cache.get(name_for(number)))
+    cache.put(name_for(127), b"x", "url")
+    cache.put(name_for(128), b"x", "url")
+    assert len(os.listdir(tmp_path / "blocks")) == 128
+
+
+def test_a_file_that_is_evicted_while_it_is_opened_is_not_held(tmp_path, monkeypatch):
+    cache, flock = Cache(tmp_path, None), fcntl.flock
+    make(cache, 0)
+    path = tmp_path / "blocks" / name_for(0)
+    monkeypatch.setattr(fcntl, "flock", lambda *x: (path.unlink(), flock(*x)))
+    assert cache.get(name_for(0)) is None
 
 
 def test_other_files_in_the_folder_are_left_alone(tmp_path):

@@ -23,7 +23,7 @@ _TELLING_JUMPS = 8  # back to an earlier block: at least so many, and one in so 
 
 
 def check_cache(spec: Spec) -> None:
-    """Raise unless the cache can hold the blocks that this machine has open, and the next ones."""
+    """Raise unless the cache can hold all the blocks that this machine needs at one time."""
     if spec.order.foresees:
         spec.order.check_room(ranks_here() / spec.batching.shard.world_size)
     elif blocks := spec.recipe.blocks:

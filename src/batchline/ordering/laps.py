@@ -122,9 +122,9 @@ class Spread(NamedTuple):
         return cls(1 << opened.bit_length() - 1, 1)
 
     def room(self, blocks: Blocks, share: float) -> float:
-        """The bytes of the open windows and the next ones, for this share of the ranks."""
+        """The bytes of the closing, open and next windows, for this share of the ranks."""
         runs = min(self.runs, int(self.runs * share) + 2)  # a neighbour shares the one at each end
-        return 2 * runs * self.window * typical_size(blocks)
+        return 3 * runs * self.window * typical_size(blocks)
 
     def __str__(self) -> str:
         return f"{self.runs} runs, windows of {self.window}"

@@ -12,7 +12,7 @@ from batchline.shards.contents import Contents
 from batchline.shards.fetching import LAYOUT, Fetch, cached
 from batchline.shards.indexing import Indexed
 from batchline.shards.leaves import Misfit, leaves_of
-from batchline.storage.cache import Cache, name_for
+from batchline.storage.cache import Cache, name_for, on_disk
 from batchline.storage.stores import LocalStore
 
 
@@ -28,8 +28,9 @@ class Layout:
         self.rows = int(self.ends[-1])
         self.is_in_place = isinstance(files.store, LocalStore) and not contents.is_packed
         chosen = sum(contents.weights[name] for name in self.schema.names)
-        share = 0 if self.is_in_place else chosen / max(contents.weights.total(), 1)
-        self.sizes: Indices = np.ceil(files.index.of_blocks("size") * share).astype(np.int64)
+        share = chosen / max(contents.weights.total(), 1)
+        sizes = on_disk(np.ceil(files.index.of_blocks("size") * share).astype(np.int64) + 1)
+        self.sizes: Indices = np.zeros_like(sizes) if self.is_in_place else sizes
         self._kind = name_for(LAYOUT, files.format.settings(), self.schema.serialize().to_pybytes())
         for remark in files.format.remarks(self.schema):
             warn(remark)

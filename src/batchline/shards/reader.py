@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cached_property, partial
 from typing import Any
@@ -164,7 +164,7 @@ class Reader:
             self._add_recent(blocks)
             self._add_expected(blocks, known)
             if self._kept is None:
-                self._rows_until_closing = _telling_rows(blocks)
+                self._rows_until_closing = self._telling_rows(blocks)
             else:
                 self._kept |= blocks
                 blocks = self._kept if len(self._kept) == len(layout.counts) else blocks
@@ -174,7 +174,7 @@ class Reader:
     def _add_recent(self, blocks: dict[int, Any]) -> None:
         """Keep what was read lately, and what was opened early and has yet to be read."""
         before, layout, latest = self._window.blocks, self._layout, list[Indices]()
-        wanted = _telling_rows(before)
+        wanted = self._telling_rows(before)
         for rows in reversed([*self._recent]):
             latest.append(rows[::-1])
             if (wanted := wanted - len(rows)) <= 0:
@@ -188,6 +188,10 @@ class Reader:
                     break
                 blocks[number] = before[number]
         self._unread &= blocks.keys()
+
+    def _telling_rows(self, blocks: dict[int, Any]) -> int:
+        """So many rows touch every block still in use. The more are read, the rarer each is."""
+        return min(8 * len(blocks.keys() - self._unread), RECENT_ROWS)
 
     def _add_expected(self, blocks: dict[int, Any], known: dict[int, Any]) -> None:
         """Joining the blocks takes longer than many batches, so do it for the next ones too."""
@@ -239,11 +243,6 @@ class Reader:
     def _submit(self, number: int, urgent: bool) -> Future[None]:
         job: Callable[[], None] = partial(_fetch, self._layout, self._tally, number)
         return self._jobs.submit(number, job, self._layout.sizes.item(number), urgent)
-
-
-def _telling_rows(blocks: Sized) -> int:
-    """So many rows touch every block that is still in use. The more are open, the rarer each is."""
-    return min(8 * len(blocks), RECENT_ROWS)
 
 
 class _Tally:

@@ -143,7 +143,7 @@ class ShardBlocks(Blocks):
 
     def check_room(self, needed: int) -> None:
         cache, url = self.layout.cache, self.layout.files.folder
-        needed += needed // 4  # sizes are guesses, and a finished window takes a moment to close
+        needed += needed // 8  # sizes are guesses
         if needed > cache.limit:
             raise ValueError(
                 f"cache_limit={cache.limit:,} is too small for {url}: its blocks that are open or "

@@ -20,12 +20,15 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from batchline.blocks import StorageError
 from batchline.errors import whole_number
+from batchline.kernels import Indices
+
+Size = TypeVar("Size", int, Indices)
 
 DEFAULT_LIMIT = 50 * 10**9
 LASTING = ".index"
@@ -56,7 +59,7 @@ class Cache:
         self.limit = DEFAULT_LIMIT if limit is None else _bytes_in(limit)
 
     def fits(self, size: int) -> bool:
-        return _on_disk(size + _CHECKSUM) + _PAGE <= self.limit
+        return on_disk(size + _CHECKSUM) + _PAGE <= self.limit
 
     def capacity(self) -> int:
         """The limit, or less on a disk that has no room for it and a tenth more."""
@@ -86,6 +89,8 @@ class Cache:
             with pa.memory_map(self._path(name)) as file:
                 fcntl.flock(descriptor := file.fileno(), fcntl.LOCK_SH)
                 status, whole = os.fstat(descriptor), file.read_buffer()
+                if not status.st_nlink:  # evicted before the lock was had
+                    return None
                 data = whole[: max(len(whole) - _CHECKSUM, 0)]
                 if _is_sealed(name, status) or whole[len(data) :] == _checksum(name, data):
                     with suppress(PermissionError):  # another user's
@@ -154,11 +159,10 @@ class Cache:
         for path in (draft, self._path(name)):
             with suppress(FileNotFoundError):
                 os.unlink(path)
-        room, used = limit - _PAGE - _on_disk(size), os.pread(ledger, 20, 0)
-        # Making more room than is needed spreads the cost of counting over many writes.
+        room, used = limit - _PAGE - on_disk(size), os.pread(ledger, 20, 0)
         fits = used.isdigit() and int(used) <= room
-        held = int(used) if fits else self._evict(room - limit // 32)
-        os.pwrite(ledger, b"%020d" % (held + _on_disk(size)), 0)
+        held = int(used) if fits else self._evict(room, limit // 32)
+        os.pwrite(ledger, b"%020d" % (held + on_disk(size)), 0)
         try:
             with open(draft, "wb") as file:
                 file.write(data)
@@ -170,19 +174,21 @@ class Cache:
                 os.unlink(draft)
             raise
 
-    def _evict(self, goal: int) -> int:
-        """Remove files until at most `goal` bytes are left, and say how many are."""
+    def _evict(self, room: int, extra: int) -> int:
+        """Remove files until at most `room` bytes are left, and say how many are.
+
+        Freeing some `extra` spreads the cost of counting over many writes.
+        """
         sizes = {path: size for _, size, path in sorted(self._files())}
         held, paths = sum(sizes.values()), [*sizes]
         # Mapped files are spared, but not at the cost of what has only just been fetched.
-        for candidates, spare in ((paths[: len(paths) * 7 // 8], True), (paths, False)):
+        older = paths[: len(paths) * 7 // 8]
+        for candidates, goal, spare in ((older, room - extra, True), (paths, room, False)):
             for path in candidates:
                 if held <= goal:
-                    return held
-                with suppress(FileNotFoundError):
-                    if not (spare and _is_mapped(path)):
-                        held -= sizes.pop(path, 0)
-                        os.unlink(path)
+                    break
+                if _removed(path, unless_mapped=spare):
+                    held -= sizes.pop(path, 0)
         return held
 
     def _files(self) -> Iterator[tuple[float, int, str]]:
@@ -191,7 +197,7 @@ class Cache:
             if _OURS.fullmatch(item.name):
                 with suppress(FileNotFoundError):
                     status, grace = item.stat(), _MONTH * item.name.endswith(LASTING)
-                    yield status.st_ctime + grace, _on_disk(status.st_size), item.path
+                    yield status.st_ctime + grace, on_disk(status.st_size), item.path
 
 
 def _bytes_in(limit: int | str | float) -> int:
@@ -204,7 +210,7 @@ def _bytes_in(limit: int | str | float) -> int:
     return whole_number("cache_limit", int(limit) if is_whole else limit)
 
 
-def _on_disk(size: int) -> int:
+def on_disk(size: Size) -> Size:
     return -(-size // _PAGE) * _PAGE
 
 
@@ -227,13 +233,17 @@ def _is_sealed(name: str, status: os.stat_result) -> bool:
     return status.st_mtime_ns == _seal_of(name, status.st_size) and status.st_ctime > started
 
 
-def _is_mapped(path: str) -> bool:
+def _removed(path: str, unless_mapped: bool) -> bool:
     import fcntl
 
-    with open(path, "rb") as file:
+    with suppress(FileNotFoundError), open(path, "rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            return True
-        fcntl.flock(file, fcntl.LOCK_UN)
-    return False
+            if unless_mapped:
+                return False
+        try:
+            os.unlink(path)
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)
+    return True

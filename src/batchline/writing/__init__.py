@@ -20,7 +20,7 @@ def write(table: Any, path: Path) -> None:
 
     Examples:
         >>> import tempfile
-        >>> from batchline import read
+        >>> from batchline import Table, read
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     write(Table({"n": [1, 2]}).map(lambda b: {"m": -b["n"]}), f"{folder}/m.arrow")
         ...     read(f"{folder}/m.arrow")["m"].tolist()

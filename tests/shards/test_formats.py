@@ -78,6 +78,15 @@ def test_a_bad_sample_in_a_tar_can_be_skipped(data):
     assert batch["json"] == [1, 3]
 
 
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_a_sample_whose_members_lie_apart_is_refused(mode, data):
+    write_tar(path := data / "a.tar", [(x, b"1") for x in ("0.jpg", "1.jpg", "0.cls")], mode)
+    with pytest.raises(ValueError, match=r"a.tar has .* '0.jpg' and '0.cls'.*--sort=name"):
+        bl.Shards(path)
+    write_tar(path, [(x, b"1") for x in ("0.txt", "0.jpg", "1.jpg", "0.jpg")], mode)
+    assert bl.Shards(path)["__key__"].tolist() == ["0", "1", "0"]
+
+
 def test_tar_mistakes(data):
     write_tar(path := data / "a.tar", [("0.txt", b""), ("0.TXT", b"")])
     with pytest.raises(ValueError, match=r"a.tar has '0.TXT' twice"):

@@ -5,7 +5,7 @@ Headers are read here, since `tarfile` takes twenty times as long. A name is onl
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +25,8 @@ _REMEDY = "Store such large samples as files of their own"
 _PAX_FIELD = re.compile(rb"(?:^|\n)\d+ (path|size|GNU\.sparse\.\w+)=([^\n]*)")
 _WINDOW = 1 << 20
 
+_Sample: TypeAlias = tuple[bytes, dict[bytes, tuple[int, int]], int]
+
 
 class Tar(Format):
     name, extensions = "tar", (".tar", ".tgz")
@@ -37,7 +39,7 @@ class Tar(Format):
             samples = _samples(file.url, lambda *span: file.range(*span).to_pybytes(), file.size)
         contents, blocks, counts = Contents(None), list[Block](), dict[bytes, list[int]]()
         start = end = rows = size = 0
-        for key, fields, end in samples:
+        for key, fields, end in _unbroken(file.url, samples):
             rows, size = rows + 1, size + len(key) + 8
             for extension, (_, length) in fields.items():
                 if (count := counts.get(extension)) is None:
@@ -86,7 +88,7 @@ class Tar(Format):
 
 def _samples(
     url: str, read: Callable[[int, int], bytes], size: int, block: bytes | None = None
-) -> Iterator[tuple[bytes, dict[bytes, tuple[int, int]], int]]:
+) -> Iterator[_Sample]:
     """Each sample's key, the place and length of each field, and the byte after the sample."""
     key, fields, end = None, dict[bytes, tuple[int, int]](), 0
     for name, start, length in _members(url, read, size, block):
@@ -105,6 +107,21 @@ def _samples(
         fields[extension], end = (start, length), start + -(-length // _RECORD) * _RECORD
     if key is not None:
         yield key, fields, end
+
+
+def _unbroken(url: str, samples: Iterator[_Sample]) -> Iterator[_Sample]:
+    """A key may come again as another sample, but not as the rest of an earlier one."""
+    earlier, shared = dict[bytes, tuple[bytes, ...]](), dict[Any, tuple[bytes, ...]]()
+    for sample in samples:
+        key, extensions = sample[0], tuple(sample[1])
+        if key in earlier and sample[1].keys().isdisjoint(earlier[key]):
+            first, second = (_text(b"%b.%b" % (key, x[0])) for x in (earlier[key], extensions))
+            raise ValueError(
+                f"{url} has other samples between {excerpt(first)} and {excerpt(second)}, so these "
+                "would be two rows. Pack each sample's files together, as with tar --sort=name."
+            )
+        earlier[key] = shared.setdefault(extensions, extensions)
+        yield sample
 
 
 def _members(

@@ -12,6 +12,7 @@ from batchline.blocks import StorageError
 from batchline.cli import main
 from batchline.shards import indexing
 from batchline.storage import index as stored
+from batchline.storage.listing import absolute
 from tests.helpers import assert_same
 from tests.shards.writers import batch_of, everything, write_lines, write_rows, write_shards
 
@@ -63,6 +64,22 @@ def test_mistakes(names, urls, message, data):
         (data / name).write_text("x")
     with pytest.raises((FileNotFoundError, ValueError), match=message):
         bl.Shards(urls.format(data))
+
+
+@pytest.mark.parametrize(
+    "login", ["s3://ID:SECRET/SECRET@", "s3://ID:/SECRET@", "https://SECRET@", "http://ID:SECRET@"]
+)
+def test_a_url_with_a_login_is_refused_without_showing_it(login):
+    with pytest.raises(ValueError, match=r"^\w+://host/a.tar comes with a password") as caught:
+        absolute(f"{login}host/a.tar", True)
+    assert "SECRET" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "start", ["abfs://box@account/", "http://host:80/a@b/", "http://[::1]/a@b/", "hf://a/b@main/"]
+)
+def test_not_every_at_sign_is_a_login(start):
+    assert absolute(f"{start}12:00@2x.tar", True) == f"{start}12:00@2x.tar"
 
 
 @pytest.fixture

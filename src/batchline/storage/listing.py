@@ -21,6 +21,8 @@ Chooser: TypeAlias = Callable[[str, list[Entry]], list[Entry]]
 MAX_FILES = 1_000_000
 _BRACES = re.compile(r"\{(?:(\d{1,18})\.\.(\d{1,18})|([^{}]*,[^{}]*))\}")
 _WILD = re.compile(r"[*?]|\[[^/]+\]")
+# A password may hold a slash, as AWS's often do. Over HTTP, a lone name is mostly a token.
+_LOGIN = re.compile(r"://[^/]*:[^/]*@|://[^/:\[{]*:(?!\d+/|\{).*@|^https?://[^/]*@")
 
 
 def store_for(url: str, options: Mapping[str, Any] | None, filesystem: Any) -> Store:
@@ -46,9 +48,10 @@ def absolute(given: str | os.PathLike[str], is_local: bool) -> str:
         url = unquote(url.removeprefix("file://"))
     if "://" not in url:
         return os.path.abspath(os.path.expanduser(url)) if is_local else url
-    if re.search(r"://[^/]*:[^/]*@|\?\w[^/]*=", url) or (is_http(url) and re.search(r"[?]", url)):
+    if _LOGIN.search(url) or re.search(r"\?\w[^/]*=", url) or (is_http(url) and "?" in url):
+        bare = re.sub("://.*@", "://", url) if _LOGIN.search(url) else url
         raise ValueError(
-            f"{without_secrets(url)} comes with a password or a query, which messages would show. "
+            f"{without_secrets(bare)} comes with a password or a query, which messages would show. "
             "Pass keys in storage_options=; for HTTP, {'client_options': {'default_headers': {}}}."
         )
     return url

@@ -133,3 +133,11 @@ def test_derived_tables_keep_the_order_and_the_fetching_ahead(data, monkeypatch)
         asked.clear()
         assert [*map(numbers_in, DataLoader(derived, 20, True, seed=0))] == order
         assert {*asked} == {*range(40)}
+
+
+def test_a_map_that_gives_only_empty_lists_fetches_few_blocks_to_learn_their_kind(data):
+    write_shards(data, "parquet", files=8)
+    shards = bl.Shards(data)
+    scores = shards.map(lambda row: [0.5] if row["cls"] == 399 else [], rows=True)
+    assert scores.take(np.arange(2)).values.dtype == scores.take(np.array([399])).values.dtype
+    assert shards._stored_blocks().transfers().blocks <= 4

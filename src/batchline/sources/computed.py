@@ -23,6 +23,7 @@ from batchline.structure import Padded, is_text, map_leaves
 
 _PIECE_BYTES, PIECE_ROWS = 16 << 20, 1024
 _LOOKED_AT = 256  # rows, for one that shows what a column of empty lists is made of
+_BLOCKS_LOOKED_AT = 4  # where each has to be fetched
 
 Piece = TypeVar("Piece")
 
@@ -96,8 +97,7 @@ class Mapped(Source):
 
     def _example(self, path: Path) -> Any:
         if path not in self._examples:
-            size = len(self._whole)
-            for row in np.linspace(0, size - 1, min(size, _LOOKED_AT), dtype=np.int64):
+            for row in _looked_at(self._whole):
                 with aside(), suppress(Exception):  # a bad row raises in its own batch
                     self._columns(Taken(self._whole, row[None]), looks_around=False)
                 if path in self._examples:
@@ -128,6 +128,21 @@ class Mapped(Source):
 
     def _check_loader(self, **settings: Any) -> None:
         self._source._check_loader(**settings)
+
+
+def _looked_at(source: Source) -> Indices:
+    """Rows from all over `source`, or from all over a few of its blocks."""
+
+    def spread(size: int, most: int) -> Indices:
+        return np.linspace(0, size - 1, min(size, most), dtype=np.int64)
+
+    if not ((blocks := blocks_in(source)) and blocks.sizes.any()):
+        return spread(len(source), _LOOKED_AT)
+    counts = blocks.counts[blocks.counts > 0]
+    starts, chosen = counts.cumsum() - counts, spread(len(counts), _BLOCKS_LOOKED_AT)
+    return np.concatenate(
+        [starts[block] + spread(counts[block], _LOOKED_AT // len(chosen)) for block in chosen]
+    )
 
 
 def accepted(source: Source, predicate: Callable[[Any], Any], by_row: bool) -> Array:

@@ -161,7 +161,8 @@ def test_rows_of_more_blocks_than_the_cache_holds(data):
     rows = np.random.default_rng(0).permutation(30)
     limit = int(bl.Shards(data)._stored_blocks().sizes.sum())
     shards, expected = bl.Shards(data, cache_limit=max(limit, 50_000)), bl.Table.from_arrow(table)
-    shards._stored_blocks().reader()._room = limit // 3
+    reader = shards._stored_blocks().reader()
+    reader._room, reader._kept = limit // 3, None  # as if it had been made with that room
     assert_same(everything(shards.select(rows)), expected.take(rows))
     assert_same(shards["ids"].take(rows), expected["ids"].take(rows))
     assert len(shards._stored_blocks().reader()._window.blocks) < 8

@@ -79,6 +79,36 @@ def test_files_agree_on_the_wider_type(kind, data):
     assert_same(bl.Shards(data).take(np.array([0])), {"a": np.ones(1), "b": np.array([np.nan])})
 
 
+@pytest.mark.filterwarnings("ignore:Column .* lacks a list")
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize(
+    "values",
+    [
+        [{"x": 1}, {"x": 2, "y": 3, "ids": [4], "in": {"z": True}}],
+        [None, [1, 2]],
+        [None, {"n": 1, "ids": [2]}],
+    ],
+)
+def test_what_one_file_has_no_value_of(kind, step, values, data):
+    for number, value in enumerate(values[::step]):
+        write_table(data / f"{number}.{kind}", pa.table({"a": [value]}))
+    expected = bl.Table.from_arrow(pa.table({"a": values[::step]}))
+    assert_same(everything(bl.Shards(data)), everything(expected))
+
+
+@pytest.mark.parametrize("absent", [{}, {"ids": None}])
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize("cut", [0, 1])
+def test_ids_stay_integers_though_a_block_of_lines_has_none(absent, step, cut, data):
+    records = [{"pad": "." * 5000, **record} for record in (absent, {"ids": [1, 2]})][::step]
+    write_lines(data / "0.jsonl", records[:cut])
+    write_lines(data / "1.jsonl", records[cut:])
+    with pytest.warns(UserWarning, match="'ids' lacks a list"):
+        ids = everything(bl.Shards(data))["ids"]
+    assert_same(ids, everything(bl.Ragged([[], [1, 2]][::step])))
+
+
 def test_columns_that_files_do_not_share_must_be_left_out(data):
     write_table(data / "0.parquet", pa.table({"a": [1], "b": [1], "c": [1]}))
     write_table(data / "1.parquet", pa.table({"a": [2], "b": ["x"], "d": [1]}))
@@ -89,6 +119,13 @@ def test_columns_that_files_do_not_share_must_be_left_out(data):
     with pytest.raises(ValueError, match=r"no column 'e'.*\['a', 'b', 'c', 'd'\]"):
         bl.Shards(data, columns=["e"])
     assert bl.Shards(data, columns=["a"])["a"].tolist() == [1, 2]
+
+
+def test_a_value_that_the_wider_type_cannot_hold_is_not_called_damage(data):
+    write_table(data / "0.parquet", pa.table({"a": [2**60 + 1]}))
+    write_table(data / "1.parquet", pa.table({"a": [0.5]}))
+    with pytest.raises(StorageError, match=r"0.parquet has values of 'a' that double.*columns="):
+        everything(bl.Shards(data))
 
 
 def test_a_missing_list_is_empty_and_says_so(data):

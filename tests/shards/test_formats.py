@@ -134,6 +134,20 @@ def test_lines_as_other_programs_write_them(data):
     assert bl.Shards(data)["text"].tolist() == ["é" * 50 * n for n in range(99)]
 
 
+def test_a_file_with_only_a_byte_order_mark_is_empty(data):
+    (data / "0.jsonl").write_text("", "utf-8-sig")
+    (data / "1.jsonl").write_text("\r\n", "utf-8-sig")
+    write_lines(data / "2.jsonl", [{"n": 1}])
+    assert bl.Shards(data)["n"].tolist() == [1]
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 1001), ("utf-16", 1)])
+def test_lines_in_another_encoding(encoding, line, data):
+    (data / "a.jsonl").write_text('{"text": "a"}\n' * 1000 + '{"text": "é"}\n', encoding)
+    with pytest.raises(ValueError, match=f"a.jsonl, line {line}: this is not UTF-8.*convert"):
+        bl.Shards(data)
+
+
 def test_token_rows_never_cross_files(data):
     for name, count in (("0", 11), ("1", 2), ("2", 4)):
         np.save(data / name, np.arange(count, dtype="int32"))

@@ -68,19 +68,31 @@ class Contents:
 
     def add(self, other: Self, url: str, shared_type: Callable[[Any, Any], Any]) -> None:
         """Take in the file `url`, which holds `other`."""
+        if other.schema != self.schema:
+            schema = self._shared_schema(other, url, shared_type)
+            self.widen(schema)
+            other.widen(schema)
         self.gaps |= other.gaps
         self.huge |= other.huge
         self.weights.update(other.weights)
         self.is_packed |= other.is_packed
-        if other.schema == self.schema:
-            return
+
+    def widen(self, schema: Any) -> None:
+        """Take on `schema`. What is new in it has gaps, but for a list, which reads as empty."""
+        if self.schema is not None and schema != self.schema:
+            for path, kind in _unseen(self.schema, schema):
+                if is_list(kind) or types.is_struct(kind):
+                    self.gaps.discard(path)
+                else:
+                    self.gaps.add(path)
+        self.schema = schema
+
+    def _shared_schema(self, other: Self, url: str, shared_type: Callable[[Any, Any], Any]) -> Any:
         ours, theirs = ({each.name: each for each in part.schema} for part in (self, other))
         fields = []
         for name, first in (ours | theirs | ours).items():
             before, here = (part[name].type if name in part else None for part in (ours, theirs))
             kind = before if before == here else shared_type(before, here)
-            if before is None or here is None:
-                self.gaps.add(name)
             if kind is None:
                 problem = f"has {excerpt(name)} as {here}, but the files before it as {before}"
                 if before is None or here is None:
@@ -88,7 +100,7 @@ class Contents:
                     problem = f"{verb} the column {excerpt(name)}"
                 self.refusals.setdefault(name, f"{url} {problem}")
             fields.append(first.with_type(first.type if kind is None else kind))
-        self.schema = pa.schema(fields)
+        return pa.schema(fields)
 
     @staticmethod
     def promoted(ours: Any, theirs: Any) -> Any:
@@ -122,7 +134,7 @@ class Contents:
         return cls(schema, gaps, huge, weights, values["refusals"], values["is_packed"])
 
 
-def conformed(table: Any, schema: Any) -> Any:
+def conformed(table: Any, schema: Any, url: str) -> Any:
     """`table` in the columns and types of `schema`. What it lacks is missing in every row."""
     if table.schema == schema:
         return table
@@ -131,8 +143,29 @@ def conformed(table: Any, schema: Any) -> Any:
         column = table[name] if name in table.column_names else pa.nulls(len(table))
         if types.is_null(column.type):
             column = pa.nulls(len(table), kind)
-        columns.append(column if column.type == kind else plain(column).cast(kind))
+        try:
+            columns.append(column if column.type == kind else plain(column).cast(kind))
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError):
+            raise unfit(url, name, kind) from None
     return pa.Table.from_arrays(columns, schema=schema)
+
+
+def unfit(url: str, name: str, kind: Any) -> ValueError:
+    return ValueError(
+        f"{url} has values of {excerpt(name)} that {kind} cannot hold, as the others need. Make "
+        "them alike, or leave them out with columns=."
+    )
+
+
+def _unseen(before: Any, after: Any, above: str = "") -> Iterator[tuple[str, Any]]:
+    """The path and type of each field of `after`, at any depth, that has no value in `before`."""
+    known = {each.name: each.type for each in before}
+    for each in after:
+        path, was = above + each.name, known.get(each.name, pa.null())
+        if types.is_null(was):
+            yield path, each.type
+        if types.is_struct(each.type):
+            yield from _unseen(was if types.is_struct(was) else (), each.type, f"{path}.")
 
 
 def _is_indirect(kind: Any) -> bool:

@@ -53,7 +53,7 @@ class Fetch(NamedTuple):
                 if len(table) != self.block.rows:
                     raise changed(file.url)
                 table.validate()
-                return conformed(table, self.schema)
+                return conformed(table, self.schema, file.url)
         except ValueError as error:  # no single sample is to blame
             raise StorageError(str(error)) from None
 

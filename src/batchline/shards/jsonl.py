@@ -1,5 +1,6 @@
 """JSON Lines, as `read` reads them. A block is some whole lines, or all of a compressed file."""
 
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from batchline.files.json_tables import Json
 from batchline.files.opening import File
 from batchline.files.text import MAX_ROW_BYTES
 from batchline.shards.base import Format, Survey, is_packed, unpacked
-from batchline.shards.contents import Contents
+from batchline.shards.contents import Contents, unfit
 from batchline.sources.arrow_types import JSON, holds, is_json
 from batchline.storage.index import Block
 from batchline.storage.ranged import RangedFile
@@ -32,14 +33,15 @@ class _Lines(Json):
 
     def tables(self, url: str, text: bytes, line: int) -> list[Any]:
         """The records of `text`, which has `line` lines above it."""
-        if text.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] == b"[":
+        if (first := text.removeprefix(BOM_UTF8).lstrip()[:1]) == b"[":
             raise ValueError(
                 f"{url}, line {line + 1}: this is an array, not a record of JSON Lines. Make an "
                 "Arrow file of it with `batchline convert`."
             )
         try:
-            return self._tables(url, text) if text.strip() else []
+            return self._tables(url, text) if first else []
         except ValueError:
+            _check_utf8(url, text, line)
             return self._tables(url, b"\n" * line + text)  # fails too, and names the right line
 
     def _tables(self, url: str, text: bytes) -> list[Any]:
@@ -47,22 +49,32 @@ class _Lines(Json):
         return [piece.table for piece in self.pieces(file)]
 
 
+def _check_utf8(url: str, text: bytes, line: int) -> None:
+    """`read` would advise `encoding=`, which `Shards` lacks."""
+    try:
+        text.decode()
+    except UnicodeDecodeError as error:
+        line += text.count(b"\n", 0, error.start)
+        raise ValueError(
+            f"{url}, line {line + 1}: this is not UTF-8, and may be damaged or cut short. Save it "
+            "as UTF-8, or make an Arrow file of it with `batchline convert`."
+        ) from None
+
+
 class JsonLines(Format):
     name, extensions = "jsonl", (".jsonl", ".ndjson", ".json")
 
     def survey(self, file: RangedFile) -> Survey:
         reader, contents, blocks, line = _Lines(), Contents(None), [], 0
-        everywhere: set[str] | None = None
         for start, stop, text in self._cut(file):
             tables = [*filter(len, reader.tables(file.url, text, line))]
             for table in tables:
+                contents.widen(table.schema)
                 contents.note(table)
-                everywhere = {*table.column_names} if everywhere is None else everywhere
             if rows := sum(map(len, tables)):
                 blocks.append(Block(start, stop, line, rows, sum(part.nbytes for part in tables)))
             line += text.count(b"\n")
-        contents.schema = reader.schema()
-        contents.gaps |= {*contents.schema.names} - (everywhere or set())
+        contents.widen(reader.schema())
         return Survey(blocks, contents)
 
     def unpack(self, file: RangedFile, head: int, block: Block, schema: Any) -> Any:
@@ -70,10 +82,7 @@ class JsonLines(Format):
         tables = reader.tables(file.url, text, block.first)
         for found, wanted in zip(reader.schema(), schema, strict=True):
             if found.type != wanted.type:
-                raise ValueError(
-                    f"{file.url} has values of {excerpt(found.name)} that {wanted.type} cannot "
-                    "hold, as the others need. Make them alike, or leave them out with columns=."
-                )
+                raise unfit(file.url, found.name, wanted.type)
         return pa.concat_tables(tables)
 
     def shared_type(self, ours: Any, theirs: Any) -> Any:

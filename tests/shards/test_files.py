@@ -11,8 +11,10 @@ import batchline as bl
 from batchline.blocks import StorageError
 from batchline.cli import main
 from batchline.shards import indexing
+from batchline.shards.formats import data_in
 from batchline.storage import index as stored
 from batchline.storage.listing import absolute
+from batchline.storage.stores import Entry
 from tests.helpers import assert_same
 from tests.shards.writers import batch_of, everything, write_lines, write_rows, write_shards
 
@@ -39,6 +41,20 @@ def write_tree(folder):
 def test_patterns(urls, expected, data):
     write_tree(data)
     assert bl.Shards([f"{data}/{url}" for url in urls])["n"].tolist() == expected
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow", "tar", "npy"])
+def test_a_file_of_no_bytes_in_a_folder_is_cut_short(kind, data):
+    options = write_shards(data, kind)
+    (data / f"part-1.{kind}").write_bytes(b"")
+    with pytest.raises(ValueError, match=f"part-1.{kind} is cut short"):
+        bl.Shards(data, **options)
+
+
+def test_an_object_that_marks_a_folder_is_no_file():
+    sizes = {"a.parquet": 0, "a.parquet/0.parquet": 9, "done": 0, "notes.json": 0}
+    entries = [Entry(f"s3://bucket/{name}", size, "") for name, size in sizes.items()]
+    assert data_in("s3://bucket/", entries, None) == entries[1:2]
 
 
 def test_a_local_name_that_looks_like_a_pattern(data):

@@ -20,6 +20,7 @@ FORMATS: dict[str, type[Format]] = {
 }
 _BY_EXTENSION = {ending: name for name, kind in FORMATS.items() for ending in kind.extensions}
 _NAMES = ", ".join(FORMATS)
+_NEVER_EMPTY = ("parquet", "arrow", "tar", "npy")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val)(?:ing|id|idation)?(?![a-z])")
 _LEFTOVER = re.compile(r"(^|/)([._]|cache-[0-9a-f]{16})")
 
@@ -58,7 +59,13 @@ def data_in(folder: str, entries: list[Entry], format: str | None) -> list[Entry
     named = {entry.url[len(folder) :]: entry for entry in entries}
     if any(name.startswith("_delta_log/") for name in named):
         raise ValueError(f"{folder} is a Delta table, which keeps deleted rows. Export it first.")
-    visible = [name for name in named if not _LEFTOVER.search(name) and named[name].size]
+    folders = {name.rpartition("/")[0] for name in named}  # a store may mark one by an empty file
+    visible = [
+        name
+        for name, entry in named.items()
+        if not _LEFTOVER.search(name)
+        and (entry.size or (name not in folders and format_by_name(name) in _NEVER_EMPTY))
+    ]
     data = [name for name in visible if (kind := format_by_name(name)) and format in (None, kind)]
     data = [name for name in data if not name.endswith(".json")] or data or visible
     if len(splits := {*_SPLIT.findall(" ".join(data).lower())}) > 1:

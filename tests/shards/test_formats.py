@@ -155,6 +155,15 @@ def test_token_rows_never_cross_files(data):
     assert_same(everything(bl.Shards(data, length=4))["tokens"], np.array(rows))
 
 
+def test_tokens_never_wrap_around(data):
+    np.save(data / "0", np.array([2**63 - 1], "uint64"))
+    np.save(data / "1", np.array([2**63], "uint64"))
+    shards = bl.Shards(data, length=1)
+    assert shards[0]["tokens"].tolist() == [2**63 - 1]
+    with pytest.raises(StorageError, match=r"1.npy has tokens of 2\*\*63"):
+        shards[1]
+
+
 def test_two_axes_are_rows_already(data):
     np.save(data / "a", rows := np.random.default_rng(0).random((300, 7), "float32"))
     assert_same(everything(bl.Shards(data))["tokens"], rows)

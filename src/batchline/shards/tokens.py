@@ -49,6 +49,11 @@ class Bin(Format):
 
     def unpack(self, file: RangedFile, head: int, block: Block, schema: Any) -> Any:
         kind, data = schema.types[0], file.range(block.start, block.stop)
+        if kind.value_type == pa.uint64() and np.frombuffer(data, np.int64).min() < 0:
+            raise ValueError(
+                f"{file.url} has tokens of 2**63 or more, which a batch's int64 cannot hold. Check "
+                "dtype=, or store them as a column of Parquet or Arrow."
+            )
         values = pa.Array.from_buffers(kind.value_type, block.rows * kind.list_size, [None, data])
         return pa.Table.from_arrays(
             [pa.FixedSizeListArray.from_arrays(values, type=kind)], [COLUMN]

@@ -78,6 +78,15 @@ def test_a_bad_sample_in_a_tar_can_be_skipped(data):
     assert batch["json"] == [1, 3]
 
 
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_a_sample_whose_members_lie_apart_is_refused(mode, data):
+    write_tar(path := data / "a.tar", [(x, b"1") for x in ("0.jpg", "1.jpg", "0.cls")], mode)
+    with pytest.raises(ValueError, match=r"a.tar has .* '0.jpg' and '0.cls'.*--sort=name"):
+        bl.Shards(path)
+    write_tar(path, [(x, b"1") for x in ("0.txt", "0.jpg", "1.jpg", "0.jpg")], mode)
+    assert bl.Shards(path)["__key__"].tolist() == ["0", "1", "0"]
+
+
 def test_tar_mistakes(data):
     write_tar(path := data / "a.tar", [("0.txt", b""), ("0.TXT", b"")])
     with pytest.raises(ValueError, match=r"a.tar has '0.TXT' twice"):
@@ -125,11 +134,34 @@ def test_lines_as_other_programs_write_them(data):
     assert bl.Shards(data)["text"].tolist() == ["é" * 50 * n for n in range(99)]
 
 
+def test_a_file_with_only_a_byte_order_mark_is_empty(data):
+    (data / "0.jsonl").write_text("", "utf-8-sig")
+    (data / "1.jsonl").write_text("\r\n", "utf-8-sig")
+    write_lines(data / "2.jsonl", [{"n": 1}])
+    assert bl.Shards(data)["n"].tolist() == [1]
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 1001), ("utf-16", 1)])
+def test_lines_in_another_encoding(encoding, line, data):
+    (data / "a.jsonl").write_text('{"text": "a"}\n' * 1000 + '{"text": "é"}\n', encoding)
+    with pytest.raises(ValueError, match=f"a.jsonl, line {line}: this is not UTF-8.*convert"):
+        bl.Shards(data)
+
+
 def test_token_rows_never_cross_files(data):
     for name, count in (("0", 11), ("1", 2), ("2", 4)):
         np.save(data / name, np.arange(count, dtype="int32"))
     rows = [[0, 1, 2, 3], [4, 5, 6, 7], [0, 1, 2, 3]]
     assert_same(everything(bl.Shards(data, length=4))["tokens"], np.array(rows))
+
+
+def test_tokens_never_wrap_around(data):
+    np.save(data / "0", np.array([2**63 - 1], "uint64"))
+    np.save(data / "1", np.array([2**63], "uint64"))
+    shards = bl.Shards(data, length=1)
+    assert shards[0]["tokens"].tolist() == [2**63 - 1]
+    with pytest.raises(StorageError, match=r"1.npy has tokens of 2\*\*63"):
+        shards[1]
 
 
 def test_two_axes_are_rows_already(data):

@@ -37,6 +37,11 @@ def run_rank(folder, job, rank, world_size):
     dist.init_process_group(
         "gloo", f"file://{folder / job}.rendezvous", timedelta(seconds=120), world_size, rank
     )
+    train(folder, job, rank)  # torch may deadlock if a model outlives its process group
+    dist.destroy_process_group()
+
+
+def train(folder, job, rank):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
@@ -66,7 +71,6 @@ def run_rank(folder, job, rank, world_size):
                     (folder / f"ready.{rank}").touch()
                     signal.pause()
     torch.save(model.state_dict(), folder / f"{job}.{rank}.pt")
-    dist.destroy_process_group()
 
 
 def run_job(folder, job, world_size):

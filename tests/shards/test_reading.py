@@ -141,3 +141,18 @@ def test_a_map_that_gives_only_empty_lists_fetches_few_blocks_to_learn_their_kin
     scores = shards.map(lambda row: [0.5] if row["cls"] == 399 else [], rows=True)
     assert scores.take(np.arange(2)).values.dtype == scores.take(np.array([399])).values.dtype
     assert shards._stored_blocks().transfers().blocks <= 4
+
+
+def test_finished_blocks_close_though_the_next_were_opened_early(data, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_OPEN", 30)
+    write_shards(data, "parquet", files=4, rows=100)
+    everything(bl.Shards(data))  # so that all are in the cache
+    shards = bl.Shards(data)
+    blocks = shards._stored_blocks()
+    monkeypatch.setattr(blocks.reader(), "_submit", lambda *_, urgent: None)
+    blocks.expect(np.arange(20))
+    shards.take(np.array([0]))
+    assert len(blocks.reader()._window.blocks) == 20
+    for row in range(blocks.counts[:20].sum()):
+        shards.take(np.array([row]))
+    assert blocks.reader()._window.blocks.keys().isdisjoint(range(4))

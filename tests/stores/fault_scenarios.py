@@ -12,6 +12,7 @@ import fsspec
 import pytest
 
 import batchline as bl
+from batchline.ordering import laps
 from batchline.shards import base
 from tests.stores.data import FORMATS, encoded, loader_of, read, rows_in, tar_of, text_of
 
@@ -201,7 +202,8 @@ def test_a_server_without_ranges_is_named(store, upload):
     assert len(store.relay.log) < 8 * len(corpus.names)
 
 
-def test_a_disk_that_fills_before_the_limit_is_reached_costs_no_row(upload, disk):
+def test_a_disk_that_fills_before_the_limit_is_reached_costs_no_row(upload, disk, monkeypatch):
+    monkeypatch.setattr(laps, "_OPEN_BYTES", 256 << 10)
     corpus = upload("bin", files=8, each=2048)
     shards = corpus.open(cache=disk(corpus.bytes * 3 // 4))
     assert sorted(read(loader_of(shards))) == corpus.rows

@@ -1,11 +1,10 @@
 """One process's reading of some shards: which blocks it has open, and which it has asked for."""
 
-import math
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from functools import cached_property, partial
 from typing import Any
@@ -80,7 +79,7 @@ class Reader:
         self._layout, self._jobs, self._opening = layout, Jobs(), threading.Lock()
         self._window = Window(layout, {})
         self._recent = deque[Indices](maxlen=RECENT_ROWS)
-        self._rows_until_closing = math.inf
+        self._rows_until_closing = 0
         self._expected: dict[int, None] = {}
         self._unread: set[int] = set()
         self._tally = _Tally(len(layout.counts))
@@ -105,6 +104,7 @@ class Reader:
         rows = checked_rows(indices, self._layout.rows)
         if not len(rows) and window.blocks:
             return self._take(window, rows, leaf)
+        del window  # so that its finished blocks close before others open
         numbers, homes = np.unique(self._layout.blocks_of(rows), return_inverse=True)
         sizes = self._layout.sizes[numbers]
         if len(numbers) > 1 and sizes.sum() > self._room:
@@ -116,6 +116,7 @@ class Reader:
     def row(self, index: int, leaf: int) -> Any:
         rows, window = checked_rows([index], self._layout.rows), self._window
         if not 0 <= window.places(rows)[0] < _CLOSED:
+            del window
             window = self._open(rows)
         self._note(rows)
         return window.column(leaf)[window.places(rows)[0]]
@@ -140,15 +141,15 @@ class Reader:
         return window.table.take(rows) if batch is None else batch
 
     def _note(self, rows: Indices) -> None:
-        """Soon after others have opened, finished blocks close, so that their disk can be freed."""
+        """Finished blocks close, so that their disk can be freed: soon after others have opened."""
         self._recent.append(rows if len(rows) <= RECENT_ROWS else rows[-RECENT_ROWS:].copy())
         self._rows_until_closing -= len(rows)
-        if self._rows_until_closing < 0 and self._opening.acquire(blocking=False):
+        is_due = self._rows_until_closing < 0 or len(self._recent) == RECENT_ROWS
+        if is_due and self._kept is None and self._opening.acquire(blocking=False):
             try:
-                self._rows_until_closing, blocks = math.inf, dict[int, Any]()
-                self._add_recent(blocks)
-                if len(blocks) < len(self._window.blocks):
-                    self._window = Window(self._layout, blocks)
+                self._close_all_but(())
+                held = self._layout.counts[[*self._window.blocks]].sum()
+                self._rows_until_closing = max(self._telling_rows(), int(held) // 8)
             finally:
                 self._opening.release()
 
@@ -157,46 +158,47 @@ class Reader:
         layout = self._layout
         needed = dict.fromkeys(layout.blocks_of(rows).tolist() or [0])
         with self._opening:
-            known = self._window.blocks if self._kept is None else self._kept
-            blocks: dict[int, Any] = {n: known.get(n) or layout.open(n) for n in needed}
+            self._close_all_but(needed)
+            known = self._kept or self._window.blocks
+            opened: dict[int, Any] = {n: known.get(n) or layout.open(n) for n in needed}
+            blocks = self._window.blocks | opened
             if absent := [number for number, block in blocks.items() if block is None]:
                 blocks |= self._wait_for(absent)
-            self._add_recent(blocks)
             self._add_expected(blocks, known)
-            if self._kept is None:
-                self._rows_until_closing = self._telling_rows(blocks)
-            else:
+            if self._kept is not None:
                 self._kept |= blocks
                 blocks = self._kept if len(self._kept) == len(layout.counts) else blocks
             self._window = window = Window(layout, blocks)
+            self._rows_until_closing = self._telling_rows()
         return window
 
-    def _add_recent(self, blocks: dict[int, Any]) -> None:
-        """Keep what was read lately, and what was opened early and has yet to be read."""
-        before, layout, latest = self._window.blocks, self._layout, list[Indices]()
-        wanted = self._telling_rows(before)
-        for rows in reversed([*self._recent]):
-            latest.append(rows[::-1])
-            if (wanted := wanted - len(rows)) <= 0:
-                break
-        read = dict.fromkeys(layout.blocks_of(np.concatenate([_NO_ROWS, *latest])).tolist())
-        self._unread -= {*read, *blocks}
-        room = self._room - int(layout.sizes[[*blocks]].sum())
+    def _close_all_but(self, needed: Collection[int]) -> None:
+        """If there is room, those stay too that were read lately, or have yet to be read."""
+        before, layout = self._window.blocks, self._layout
+        rows = np.concatenate([_NO_ROWS, *self._recent])
+        self._recent = deque([rows[-RECENT_ROWS:]], RECENT_ROWS)
+        homes, unread = layout.blocks_of(rows), np.fromiter(self._unread, np.int64)
+        self._unread -= {*unread[np.isin(unread, homes)].tolist(), *needed}
+        read = dict.fromkeys(homes[::-1][: self._telling_rows()].tolist())
+        blocks = {number: before[number] for number in needed if number in before}
+        room = self._room - int(layout.sizes[[*needed]].sum())
         for number in (*read, *self._unread):
             if number in before and number not in blocks:
                 if (room := room - layout.sizes.item(number)) < 0:
                     break
                 blocks[number] = before[number]
         self._unread &= blocks.keys()
+        if len(blocks) < len(before):
+            self._window = Window(layout, blocks)
 
-    def _telling_rows(self, blocks: dict[int, Any]) -> int:
+    def _telling_rows(self) -> int:
         """So many rows touch every block still in use. The more are read, the rarer each is."""
-        return min(8 * len(blocks.keys() - self._unread), RECENT_ROWS)
+        return min(8 * len(self._window.blocks.keys() - self._unread), RECENT_ROWS)
 
     def _add_expected(self, blocks: dict[int, Any], known: dict[int, Any]) -> None:
         """Joining the blocks takes longer than many batches, so do it for the next ones too."""
         layout = self._layout
-        room = self._room - int(layout.sizes[[*blocks]].sum())
+        room = self._room * 3 // 4 - int(layout.sizes[[*blocks]].sum())  # other workers may lag
         for number in [*self._expected]:
             if number not in blocks:
                 room -= layout.sizes.item(number)

@@ -149,7 +149,6 @@ def test_finished_blocks_close_though_the_next_were_opened_early(data, monkeypat
     everything(bl.Shards(data))  # so that all are in the cache
     shards = bl.Shards(data)
     blocks = shards._stored_blocks()
-    monkeypatch.setattr(blocks.reader(), "_submit", lambda *_, urgent: None)
     blocks.expect(np.arange(20))
     shards.take(np.array([0]))
     assert len(blocks.reader()._window.blocks) == 20

@@ -129,7 +129,14 @@ class Reader:
         if not layout.is_in_place:
             for number in ahead:
                 if number not in (self._kept or self._window.blocks):
-                    self._submit(number, urgent=False)
+                    self._fetch_ahead(number)
+
+    def _fetch_ahead(self, number: int) -> None:
+        fetch = self._layout.fetch(number)
+        if fetch.cache.has(fetch.name):  # quicker to see here than to start a thread
+            self._tally.was_cached[number] = True
+        else:
+            self._submit(number, urgent=False)
 
     def _take(self, window: Window, rows: Indices, leaf: int | None) -> Any:
         if not window.is_whole:

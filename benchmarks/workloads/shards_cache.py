@@ -1,11 +1,11 @@
 """`Shards` once its blocks are cached, and what it keeps on disk when they do not fit.
 
 The warm epochs are shuffled, in batches of 64, beside the same rows in one mapped Arrow file. The
-records are 64 Parquet files of one 4 MB row group, and the blobs 64 files of eight. Where the cache
-has room to spare, all blocks stay mapped. Where it only just holds them, they are mapped and
-unmapped a window at a time, as for data of any size. The last row reads 8,192 row groups through a
-cache on a disk of its own, whose use is sampled every millisecond. That counts files that have been
-removed and are still mapped.
+data is 64 Parquet files of 4 to 5 MB, each one row group, or eight of 16 blobs. Where the cache has
+room to spare, all blocks stay mapped. Where it only just holds them, they are mapped and unmapped a
+window at a time, as for data of any size. The last row reads 8,192 row groups through a cache on a
+disk of its own, whose use is sampled every millisecond. That counts files that have been removed
+and are still mapped.
 """
 
 import subprocess
@@ -71,7 +71,11 @@ def bounded(store: Any, disk: Path) -> None:
 
 
 def main(store: Any) -> None:
-    for name, data in {"200-byte records": Data(16384, 200, 1), "40 kB blobs": BLOBS}.items():
+    for name, data in {
+        "200-byte records": Data(16384, 200, 1),
+        "40 kB blobs": BLOBS._replace(blocks=1),
+        "40 kB blobs in blocks of 16": BLOBS,
+    }.items():
         with tempfile.TemporaryDirectory() as folder:
             warm(store, name, data, Path(folder))
     with tempfile.TemporaryDirectory() as folder:

@@ -85,7 +85,7 @@ def test_files_agree_on_the_wider_type(kind, data):
 @pytest.mark.parametrize(
     "values",
     [
-        [{"x": 1}, {"x": 2, "y": 3, "ids": [4], "in": {"z": True}}],
+        [{"h": 1}, {"h": 2, "ids": [4], "in": {"z": True}, "y": 3}],
         [None, [1, 2]],
         [None, {"n": 1, "ids": [2]}],
     ],
@@ -107,6 +107,13 @@ def test_ids_stay_integers_though_a_block_of_lines_has_none(absent, step, cut, d
     with pytest.warns(UserWarning, match="'ids' lacks a list"):
         ids = everything(bl.Shards(data))["ids"]
     assert_same(ids, everything(bl.Ragged([[], [1, 2]][::step])))
+
+
+def test_the_fields_of_a_struct_go_by_their_names(data):
+    for number, names in enumerate(["xy", "yx"]):
+        pair = pa.StructArray.from_arrays([[1], [2]], [*names])
+        write_table(data / f"{number}.parquet", pa.table({"a": pair}))
+    assert_same(everything(bl.Shards(data)), {"a": {"x": np.array([1, 2]), "y": np.array([2, 1])}})
 
 
 def test_columns_that_files_do_not_share_must_be_left_out(data):

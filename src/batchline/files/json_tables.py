@@ -94,6 +94,7 @@ class Json(Reader[Any]):
                 pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
                 pyarrow.json.ParseOptions(schema, unexpected_field_behavior=others),
             )
+            table.validate()  # some releases miscount the items of [null, null]
             if len(table) == filled.sum() and all(_is_faithful(c, data) for c in table.columns):
                 found = lines if filled.all() else [*compress(lines, filled)]
                 return [Piece(table, partial(name_row, path, found))]

@@ -14,7 +14,16 @@ import pyarrow as pa
 from pyarrow import types
 
 from batchline.files.base import excerpt
-from batchline.sources.arrow_types import holds, is_coded, is_list, is_list_view, plain, plain_type
+from batchline.sources.arrow_types import (
+    holds,
+    is_coded,
+    is_list,
+    is_list_view,
+    plain,
+    plain_size,
+    plain_type,
+    with_items,
+)
 from batchline.sources.exact import EXACT_IN_FLOAT
 
 
@@ -52,8 +61,8 @@ class Contents:
     def note(self, table: Any) -> None:
         """Look at some rows."""
         for name, column in zip(table.column_names, table.columns, strict=True):
-            self.weights[name] += column.nbytes
             for chunk in getattr(column, "chunks", [column]):
+                self.weights[name] += plain_size(chunk)
                 for path, values in _innermost(name, chunk):
                     if values.null_count:
                         self.gaps.add(path)
@@ -140,14 +149,30 @@ def conformed(table: Any, schema: Any, url: str) -> Any:
         return table
     columns = []
     for name, kind in zip(schema.names, schema.types, strict=True):
-        column = table[name] if name in table.column_names else pa.nulls(len(table))
-        if types.is_null(column.type):
-            column = pa.nulls(len(table), kind)
+        chunks = table[name].chunks if name in table.column_names else [pa.nulls(len(table))]
         try:
-            columns.append(column if column.type == kind else plain(column).cast(kind))
+            columns.append(pa.chunked_array([_cast(chunk, kind) for chunk in chunks], kind))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError):
             raise unfit(url, name, kind) from None
     return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _cast(array: Any, kind: Any) -> Any:
+    """Older releases of Arrow cannot reorder a struct's fields, or cast lists of nothing."""
+    if array.type == kind:
+        return array
+    if types.is_null(array.type):
+        return pa.nulls(len(array), kind)
+    array = plain(array)
+    if types.is_struct(array.type) and types.is_struct(kind):
+        known = dict(zip(array.type.names, array.flatten(), strict=True))
+        parts = [_cast(known.get(each.name, pa.nulls(len(array))), each.type) for each in kind]
+        return pa.StructArray.from_arrays(parts, fields=[*kind], mask=array.is_null())
+    if is_list(array.type) and is_list(kind):
+        lists = with_items(array, lambda items: _cast(items, kind.value_type))
+        maker = pa.ListArray if types.is_list(kind) else pa.LargeListArray
+        return maker.from_arrays(lists.offsets.to_numpy(), lists.values, kind, mask=lists.is_null())
+    return array.cast(kind)
 
 
 def unfit(url: str, name: str, kind: Any) -> ValueError:

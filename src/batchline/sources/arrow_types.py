@@ -108,7 +108,7 @@ def plain_parts(table: Any) -> Iterator[Any]:
     """A table as at least one `plain` table, each small however tightly the whole is packed."""
     count = -(-len(table) // PART_ROWS)
     if count <= 1:
-        size = sum(_plain_size(chunk) for column in table.columns for chunk in column.chunks)
+        size = sum(plain_size(chunk) for column in table.columns for chunk in column.chunks)
         count = min(size // (2 * PART_BYTES) * 2, len(table))
     if count > 1:
         step = -(-len(table) // count)
@@ -120,16 +120,16 @@ def plain_parts(table: Any) -> Iterator[Any]:
         yield pa.Table.from_arrays(columns, schema=pa.schema(fields))
 
 
-def _plain_size(array: Any) -> int:
+def plain_size(array: Any) -> int:
     """About how many bytes `plain` would give."""
     kind, size = array.type, 8 * len(array)
     if not size or isinstance(kind, pa.BaseExtensionType):
-        return size and _plain_size(array.storage)
+        return size and plain_size(array.storage)
     if is_coded(kind):
         array = as_dictionary(array)
         entries = plain(array.dictionary)
         if entries.type not in (pa.large_string(), pa.large_binary()):
-            return size + len(array) * _plain_size(entries) // max(len(entries), 1)
+            return size + len(array) * plain_size(entries) // max(len(entries), 1)
         lengths = np.diff(np.frombuffer(entries.buffers()[1], np.int64)[entries.offset :])
         return size + int(lengths[array.indices.drop_null().to_numpy()].sum())
     if types.is_string_view(kind) or types.is_binary_view(kind):  # each view starts with its length
@@ -137,9 +137,9 @@ def _plain_size(array: Any) -> int:
         return size + int(lengths[: len(array)].sum(dtype=np.int64))
     if is_list_view(kind):
         items = int(array.sizes.to_numpy().sum(dtype=np.int64))
-        return size + items * _plain_size(array.values) // max(len(array.values), 1)
+        return size + items * plain_size(array.values) // max(len(array.values), 1)
     if is_list(kind) or types.is_fixed_size_list(kind):
-        return size + _plain_size(array.flatten())
+        return size + plain_size(array.flatten())
     if types.is_struct(kind):
-        return sum(_plain_size(array.field(number)) for number in range(kind.num_fields))
+        return sum(plain_size(array.field(number)) for number in range(kind.num_fields))
     return size if types.is_null(kind) else int(array.nbytes)

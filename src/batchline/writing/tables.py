@@ -127,7 +127,7 @@ def _gathered(tables: Iterator[Any]) -> Iterator[Any]:
     """Joins small tables, since each takes more memory than its rows while it waits."""
     small: list[Any] = []
     for table in tables:
-        is_small = table.nbytes < _SMALL_BYTES
+        is_small = table.get_total_buffer_size() < _SMALL_BYTES
         if small and not (
             is_small and table.schema == small[0].schema and len(small) < _MOST_SMALL
         ):

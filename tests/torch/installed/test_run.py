@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.helpers import run_python
 from tests.isolation import run_isolated, torchrun
@@ -105,7 +106,9 @@ def test_the_stock_trainers_reach_the_same_weights_by_batch_programs(tmp_path):
     result = run_python(*RUN, "--report", TRAINING, tmp_path / "ours", *names)
     assert weights(result) == expected and len(expected) == 3
     paths = re.findall(r"^path +(.*)", result.stderr, re.MULTILINE)
-    assert len(paths) >= 4 and not [path for path in paths if "one sample" in path], result.stderr
+    resumes = torch.__version__ >= "2.6"  # before which the Trainer makes no second loader
+    assert len(paths) >= 3 + resumes, result.stderr
+    assert not [path for path in paths if "one sample" in path], result.stderr
 
 
 def test_two_ranks_under_torchrun_are_checked_and_reach_the_same_weights(tmp_path):

@@ -135,6 +135,9 @@ def test_neither_data_nor_workers_outlive_their_loader(install):
     assert len(list(loader)) == 6
     del loader
     gc.collect()
+    for child in {*multiprocessing.active_children()} - others:
+        assert not child.name.startswith("batchline")
+        child.join(30)  # torch signals the worker that the check used, and does not wait for it
     assert dataset() is None and {*multiprocessing.active_children()} <= others
 
 

@@ -4,7 +4,7 @@ import hashlib
 import operator
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence, Sized
 from itertools import chain
 from typing import NamedTuple
 
@@ -186,8 +186,8 @@ def selected(whole: Blocks | None, rows: Indices | None) -> Blocks | None:
     return whole if whole is None or rows is None else Selected(whole, rows)
 
 
-def chained(parts: Sequence[Blocks | None], lengths: Sequence[int]) -> Chained | None:
-    return Chained(parts, lengths) if any(parts) else None
+def chained(parts: Sequence[Blocks | None], datasets: Iterable[Sized]) -> Chained | None:
+    return Chained(parts, [*map(len, datasets)]) if any(parts) else None
 
 
 def check_room(needs: Iterable[tuple[Blocks, float]]) -> None:

@@ -10,7 +10,8 @@ import pyarrow as pa
 from batchline.blocks import StorageError
 from batchline.files.base import excerpt
 from batchline.files.opening import File
-from batchline.shards.contents import Contents
+from batchline.shards.contents import Contents, promoted
+from batchline.sources.arrow_types import plain_type
 from batchline.storage.index import Block
 from batchline.storage.ranged import RangedFile
 
@@ -59,7 +60,9 @@ class Format(ABC):
 
     def shared_type(self, ours: Any, theirs: Any) -> Any:
         """The type that holds two files' column, or None. A file that lacks it has None."""
-        return None if ours is None or theirs is None else Contents.promoted(ours, theirs)
+        if ours is None or theirs is None:
+            return None
+        return promoted(plain_type(ours), plain_type(theirs))
 
     def remarks(self, schema: Any) -> list[str]:
         """What the user should be warned of in these columns."""

@@ -111,15 +111,6 @@ class Contents:
             fields.append(first.with_type(first.type if kind is None else kind))
         return pa.schema(fields)
 
-    @staticmethod
-    def promoted(ours: Any, theirs: Any) -> Any:
-        """The type that holds both of these, or None."""
-        schemas = [pa.schema({"column": plain_type(kind)}) for kind in (ours, theirs)]
-        try:
-            return pa.unify_schemas(schemas, promote_options="permissive").types[0]
-        except pa.ArrowException:
-            return None
-
     def chosen(self, columns: Sequence[str] | None) -> Any:
         """The schema of these columns, or of all."""
         for name in columns or self.schema.names:
@@ -141,6 +132,15 @@ class Contents:
         schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(values["schema"])))
         gaps, huge, weights = {*values["gaps"]}, {*values["huge"]}, Counter(values["weights"])
         return cls(schema, gaps, huge, weights, values["refusals"], values["is_packed"])
+
+
+def promoted(ours: Any, theirs: Any) -> Any:
+    """The type that holds both of these, or None."""
+    schemas = [pa.schema({"column": kind}) for kind in (ours, theirs)]
+    try:
+        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    except pa.ArrowException:
+        return None
 
 
 def conformed(table: Any, schema: Any, url: str) -> Any:

@@ -12,7 +12,7 @@ from batchline.files.json_tables import Json
 from batchline.files.opening import File
 from batchline.files.text import MAX_ROW_BYTES
 from batchline.shards.base import Format, Survey, is_packed, unpacked
-from batchline.shards.contents import Contents, unfit
+from batchline.shards.contents import Contents, promoted, unfit
 from batchline.sources.arrow_types import JSON, holds, is_json
 from batchline.storage.index import Block
 from batchline.storage.ranged import RangedFile
@@ -94,11 +94,7 @@ class JsonLines(Format):
         if any(holds(kind, lambda part: types.is_struct(part) or is_json(part)) for kind in kinds):
             same_keys = all(map(types.is_struct, kinds)) and {*ours} == {*theirs}
             return ours if same_keys else JSON
-        schemas = [pa.schema({"column": kind}) for kind in kinds]
-        try:
-            return pa.unify_schemas(schemas, promote_options="permissive").types[0]
-        except pa.ArrowException:
-            return JSON
+        return JSON if (kind := promoted(ours, theirs)) is None else kind
 
     def remarks(self, schema: Any) -> list[str]:
         return [

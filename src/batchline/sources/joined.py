@@ -202,7 +202,7 @@ class Merged(Source):
         return first if all(repr(layout) == repr(first) for layout in rest) else None
 
     def _stored_blocks(self) -> Blocks | None:
-        return chained([part._stored_blocks() for part in self._parts], [*map(len, self._parts)])
+        return chained([part._stored_blocks() for part in self._parts], self._parts)
 
     def _series_numbers(self) -> Indices | None:
         found = [numbers for part in self._parts if (numbers := part._series_numbers()) is not None]

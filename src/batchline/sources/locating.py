@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from batchline.blocks import Blocks, Chained, aligned, selected
+from batchline.blocks import Blocks, Chained, aligned, chained, selected
 from batchline.errors import warn
 from batchline.introspection import attributes_of
 from batchline.kernels import checked_rows
@@ -47,8 +47,7 @@ def _blocks_under(dataset: Any) -> Blocks | None:
 
 
 def _chained(datasets: Collection[Any]) -> Blocks | None:
-    parts = [*map(_blocks_under, datasets)]
-    return Chained(parts, [*map(len, datasets)]) if any(parts) else None
+    return chained([*map(_blocks_under, datasets)], datasets)
 
 
 def _is_scattered(blocks: Blocks) -> bool:

@@ -66,6 +66,23 @@ def test_types_batch_as_in_a_table(kind, data, monkeypatch):
     check_each_row(data, bl.Table.from_arrow(table))
 
 
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+@pytest.mark.parametrize("name", ["int with a gap", "decimal", "text", "ids", "words", "struct"])
+def test_an_extension_type_batches_as_its_storage(kind, name, data):
+    table = pa.table({"a": COLUMNS[name]})
+    storage = table["a"].combine_chunks()
+    wrapped = pa.ExtensionArray.from_storage(pa.opaque(storage.type, "thing", "maker"), storage)
+    write_table(data / f"0.{kind}", pa.table({"a": wrapped}), 5)
+    check_each_row(data, bl.Table.from_arrow(table))
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+def test_uuids_are_bytes_as_in_a_table(kind, data):
+    values = [bytes([row]) * 16 for row in ROWS]
+    write_table(path := data / f"0.{kind}", pa.table({"id": pa.array(values, pa.uuid())}), 5)
+    assert bl.Shards(path)["id"].tolist() == bl.read(path)["id"].tolist() == values
+
+
 def test_gaps_are_found_in_parquet_without_statistics(data):
     table = pa.table(COLUMNS).select(["int", "int with a gap", "huge with a gap", "struct"])
     parquet.write_table(table, data / "a.parquet", 5, write_statistics=False)

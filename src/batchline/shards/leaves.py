@@ -11,9 +11,9 @@ from pyarrow import types
 from batchline.errors import warn
 from batchline.kernels import Array, Indices
 from batchline.shards.contents import Contents
-from batchline.sources.arrow import table_columns
+from batchline.sources.arrow import table_columns, unwrapped
 from batchline.sources.arrow_columns import Objects
-from batchline.sources.arrow_types import holds, is_json, is_list, with_items
+from batchline.sources.arrow_types import holds, is_json, with_items
 from batchline.sources.base import Column, Source, Work
 from batchline.sources.buffer import Buffer
 from batchline.sources.dense import Dense
@@ -52,8 +52,9 @@ class Leaf:
     def array_in(self, batch: Any) -> Any:
         array = batch.column(self.path[0])
         for name in self.path[1:]:
-            array = array.flatten()[array.type.get_field_index(name)]
-        return array
+            struct = unwrapped(array)
+            array = struct.flatten()[struct.type.get_field_index(name)]
+        return unwrapped(array) if isinstance(array, pa.ExtensionArray) else array
 
     def _read(self, array: Any) -> Any:
         """What a table makes of `array`."""
@@ -150,13 +151,14 @@ def leaves_of(schema: Any, contents: Contents, widens: bool) -> Iterator[Leaf]:
     """Each column as a table of all the rows would batch it, going by the index alone."""
 
     def within(path: Path, field: Any) -> Iterator[Leaf]:
+        field = field.with_type(unwrapped(pa.nulls(0, field.type)).type)
         empty = _column_of(field, pa.nulls(0, field.type))
-        if isinstance(empty, dict) and types.is_struct(field.type):
+        if isinstance(empty, dict):
             for child in field.type:
                 yield from within((*path, child.name), child)
         elif isinstance(empty, Strings) or is_json(field.type):
             yield _Text(path, field)
-        elif isinstance(empty, dict | Objects):
+        elif isinstance(empty, Objects):
             yield Leaf(path, field)
         else:
             yield numbers(path, field, empty)
@@ -164,7 +166,7 @@ def leaves_of(schema: Any, contents: Contents, widens: bool) -> Iterator[Leaf]:
     def numbers(path: Path, field: Any, empty: Any) -> Leaf:
         names = [".".join(path[: depth + 1]) for depth in range(len(path))]
         batch = empty.take(np.arange(0))
-        dtype = (batch.values if is_list(field.type) and isinstance(empty, Ragged) else batch).dtype
+        dtype = (batch.values if isinstance(empty, Ragged) else batch).dtype
         if dtype.kind in "biu" and contents.gaps.intersection(names):
             if names[-1] in contents.huge or holds(field.type, types.is_null):
                 return Leaf(path, field)

@@ -109,6 +109,8 @@ def _unpacked_size(chunk: Any) -> int:
 
 def _may_become_float(contents: Contents, column: str, chunk: Any) -> bool:
     def is_whole(kind: Any) -> bool:
+        if isinstance(kind, pa.BaseExtensionType):
+            return holds(kind.storage_type, is_whole)
         return bool(types.is_integer(kind) or types.is_boolean(kind) or types.is_null(kind))
 
     stored_whole = chunk.physical_type in ("BOOLEAN", "INT32", "INT64")

@@ -109,7 +109,7 @@ def _column(
         return _coded([*map(as_dictionary, chunks)], mappings)
     if not mappings and (types.is_string_view(kind) or types.is_binary_view(kind)):
         chunks = [*map(plain, chunks)]  # a mapped file's text is never copied
-    chunks = [*map(_unwrapped, chunks)]
+    chunks = [*map(unwrapped, chunks)]
     kind = chunks[0].type
     if kind in _TEXT + _BINARY:
         return _strings(chunks, mappings)
@@ -124,11 +124,11 @@ def _column(
     return Objects(chunks, mappings) if column is None else column
 
 
-def _unwrapped(chunk: Any) -> Any:
+def unwrapped(chunk: Any) -> Any:
     """`chunk`, with its outermost level in a layout that the kernel reads, if there is one."""
     kind = chunk.type
     if is_coded(kind) and plain_type(kind) not in _TEXT + _BINARY:
-        return _unwrapped(plain(chunk))
+        return unwrapped(plain(chunk))
     if is_list_view(kind):
         return with_items(chunk, lambda items: items)
     if not isinstance(kind, pa.BaseExtensionType) or is_json(kind):
@@ -226,14 +226,14 @@ def _buffer(chunks: list[Any], mappings: Mappings, inner: bool = False) -> Buffe
     Gaps in the outermost level are the caller's concern, unless that level is itself `inner`.
     """
     shape: list[int] = []
-    leaves = [*map(_unwrapped, chunks)]
+    leaves = [*map(unwrapped, chunks)]
     while is_list(leaves[0].type) or types.is_fixed_size_list(leaves[0].type):
         if (width := _width(leaves, mappings)) is None:
             return None
         if (inner or shape) and any(_lacks_lists(chunk, len(shape)) for chunk in chunks):
             return None
         shape.append(width)
-        leaves = [_unwrapped(_items(leaf, width, mappings)) for leaf in leaves]
+        leaves = [unwrapped(_items(leaf, width, mappings)) for leaf in leaves]
     kind = leaves[0].type
     if (dtype := _dtype(kind)) is None:
         return None
@@ -257,8 +257,8 @@ def _numbers(chunk: Any, dtype: Any, mappings: Mappings) -> Array:
 def _lacks_lists(chunk: Any, depth: int) -> bool:
     """Whether a list is missing `depth` levels down. What lies under a missing row is no list."""
     for _ in range(depth):
-        chunk = _unwrapped(chunk).flatten()
-    return bool(_unwrapped(chunk).null_count)
+        chunk = unwrapped(chunk).flatten()
+    return bool(unwrapped(chunk).null_count)
 
 
 def _width(chunks: list[Any], mappings: Mappings) -> int | None:
@@ -301,7 +301,7 @@ def _dtype(kind: Any) -> np.dtype[Any] | None:
 def _fits_float(chunk: Any) -> bool:
     """Whether float64, which has NaN for a gap, holds these values exactly."""
     while types.is_fixed_size_list(chunk.type):
-        chunk = _unwrapped(chunk.flatten())
+        chunk = unwrapped(chunk.flatten())
     if chunk.type not in (pa.int64(), pa.uint64()):
         return True
     import pyarrow.compute as pc

@@ -214,3 +214,15 @@ def test_only_json_needs_version_2_and_other_readers_get_its_text(path, tmp_path
         assert plain(bl.read(path)) == plain(part)
     assert pa.ipc.open_file(path).schema.field("x").type.extension_name == "arrow.json"
     assert pd.read_feather(path)["x"][0] == pl.read_ipc(path)["x"][0] == '[1, "é"]'
+
+
+@pytest.mark.filterwarnings("error")
+def test_files_that_were_written_with_other_padding_are_warned_of(tmp_path):
+    paths = [tmp_path / "0.arrow", tmp_path / "1.arrow"]
+    for path, pad_value in zip(paths, [7, -100], strict=True):
+        bl.write(bl.Table({"ids": bl.Ragged([[1], [2, 3]], pad_value=pad_value)}), path)
+    with pytest.warns(UserWarning, match=r"1\.arrow was written with other padding for 'ids'"):
+        table = bl.read(paths)
+    assert table.take([2, 3])["ids"].values.tolist() == [[1, 7], [2, 3]]
+    table = bl.read(paths, ragged={"ids": {"pad_value": -100}})
+    assert table.take([0, 1])["ids"].values.tolist() == [[1, -100], [2, 3]]

@@ -133,6 +133,55 @@ def test_the_fields_of_a_struct_go_by_their_names(data):
     assert_same(everything(bl.Shards(data)), {"a": {"x": np.array([1, 2]), "y": np.array([2, 1])}})
 
 
+@pytest.mark.parametrize("other", [{"pad_value": -100}, {"side": "left"}])
+@pytest.mark.parametrize("nest", [lambda column: column, lambda column: {"in": column}])
+def test_a_column_that_files_pad_differently_must_be_left_out(other, nest, data):
+    for number, options in enumerate([{}, {}, other]):
+        alike = bl.Ragged([[0.5], []], pad_value=np.nan)
+        table = bl.Table({"ids": nest(bl.Ragged([[1], [2, 3]], **options)), "alike": alike})
+        bl.write(table, data / f"{number}.arrow")
+    with pytest.raises(ValueError, match=r"2\.arrow was written with other padding for 'ids'"):
+        bl.Shards(data)
+    assert np.isnan(everything(bl.Shards(data, columns=["alike"]))["alike"].values[1::2]).all()
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+def test_a_batch_without_rows_has_every_type_and_fetches_nothing(kind, data):
+    write_table(path := data / f"0.{kind}", table := pa.table(COLUMNS), 5)
+    shards, none = bl.Shards(path), np.arange(0)
+    path.unlink()
+    assert_same(shards.take(none), bl.Table.from_arrow(table).take(none))
+
+
+@pytest.mark.parametrize("name", COLUMNS)
+def test_shards_join_a_table_of_the_same_columns(name, data):
+    write_table(data / "0.parquet", table := pa.table(COLUMNS).select([name]), 5)
+    held = bl.Table.from_arrow(table)
+    joined = bl.concat([bl.Shards(data), held, bl.Shards(data)])
+    assert_same(everything(joined), everything(bl.concat([held] * 3)))
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+@pytest.mark.parametrize(
+    ("first", "second", "told"),
+    [
+        (np.zeros((2, 8), int), np.zeros((2, 9), int), r"shape \(8,\).*shape \(9,\)"),
+        (np.zeros(2, np.int32), np.zeros(2), "int32.*float64"),
+        (np.zeros(2), ["a", "b"], "float64.*list of rows"),
+        (bl.Ragged([[1], []]), bl.Ragged([[1], []], pad_value=-100), "=0.*=-100"),
+    ],
+)
+def test_unlike_sources_are_refused_before_they_meet_in_a_batch(first, second, told, is_held, data):
+    bl.write(bl.Table({"x": first}), data / "a.arrow")
+    bl.write(bl.Table({"x": second}), data / "b.arrow")
+    sources = {
+        "a": bl.Shards(data / "a.arrow"),
+        "b": (bl.read if is_held else bl.Shards)(data / "b.arrow"),
+    }
+    with pytest.raises(TypeError, match=f"differ in column 'x'.*{told}"):
+        bl.Mix(sources, {0: {"a": 1}, 10**9: {"b": 1}})
+
+
 def test_columns_that_files_do_not_share_must_be_left_out(data):
     write_table(data / "0.parquet", pa.table({"a": [1], "b": [1], "c": [1]}))
     write_table(data / "1.parquet", pa.table({"a": [2], "b": ["x"], "d": [1]}))

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from batchline.files.base import Piece, Reader, excerpt, grouped, name_row
 from batchline.files.opening import File
+from batchline.sources.arrow import pad_alike
 from batchline.sources.arrow_types import PART_BYTES, plain, plain_type
 
 VERSION_KEY = b"batchline.version"
@@ -84,6 +85,11 @@ class Stored(Reader[Any]):
                 if self.options.wants(name := field.name):
                     shared = self.known.get(name, field.with_nullable(True))
                     self.known[name] = widened(shared, field.type)
+                    if name not in self.repadded and not pad_alike(shared, field):
+                        self.warnings[f"padding {name}"] = (
+                            f"{path} was written with other padding for {excerpt(name)} than the "
+                            "first file, whose padding is used. Choose it with ragged=."
+                        )
             pairs = [(table[name], field.type) for name, field in self.known.items()]
             columns = [column if column.type == kind else plain(column) for column, kind in pairs]
             return pa.table(columns, schema=pa.schema(self.known.values()))  # casts, and checks

@@ -14,6 +14,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from batchline.files.base import excerpt
+from batchline.sources.arrow import pad_alike
 from batchline.sources.arrow_types import (
     holds,
     is_coded,
@@ -77,7 +78,7 @@ class Contents:
 
     def add(self, other: Self, url: str, shared_type: Callable[[Any, Any], Any]) -> None:
         """Take in the file `url`, which holds `other`."""
-        if other.schema != self.schema:
+        if not other.schema.equals(self.schema, check_metadata=True):
             schema = self._shared_schema(other, url, shared_type)
             self.widen(schema)
             other.widen(schema)
@@ -108,6 +109,11 @@ class Contents:
                     verb = "lacks" if here is None else "is the first file to have"
                     problem = f"{verb} the column {excerpt(name)}"
                 self.refusals.setdefault(name, f"{url} {problem}")
+            elif not pad_alike(first, theirs.get(name, first)):
+                problem = (
+                    f"was written with other padding for {excerpt(name)} than the files before it"
+                )
+                self.refusals.setdefault(name, f"{url} {problem}")
             fields.append(first.with_type(first.type if kind is None else kind))
         return pa.schema(fields)
 
@@ -120,7 +126,9 @@ class Contents:
                     f"{excerpt(self.schema.names, 300)}."
                 )
             if name in self.refusals:
-                raise ValueError(f"{self.refusals[name]}. Choose other columns with columns=.")
+                raise ValueError(
+                    f"{self.refusals[name]}. Write the files alike, or leave it out with columns=."
+                )
         return pa.schema([*map(self.schema.field, columns or self.schema.names)])
 
     def to_json(self) -> dict[str, Any]:

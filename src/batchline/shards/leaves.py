@@ -49,6 +49,10 @@ class Leaf:
         column._checked.update(range(len(parts)))
         return column
 
+    def empty(self) -> Source:
+        """The column without a row."""
+        return self.join([self.part(pa.nulls(0, self._field.type))])
+
     def array_in(self, batch: Any) -> Any:
         array = batch.column(self.path[0])
         for name in self.path[1:]:

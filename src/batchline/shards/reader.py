@@ -102,8 +102,10 @@ class Reader:
             except IndexError:
                 pass
         rows = checked_rows(indices, self._layout.rows)
-        if not len(rows) and window.blocks:
-            return self._take(window, rows, leaf)
+        if not len(rows):  # needs no block, so that sources can be compared before any is fetched
+            columns = [each.empty() for each in self._layout.leaves]
+            whole = Table(nested(self._layout.leaves, columns.__getitem__))
+            return (whole if leaf is None else columns[leaf]).take(rows)
         del window  # so that its finished blocks close before others open
         numbers, homes = np.unique(self._layout.blocks_of(rows), return_inverse=True)
         sizes = self._layout.sizes[numbers]
@@ -163,7 +165,7 @@ class Reader:
     def _open(self, rows: Indices) -> Window:
         """A window that has these rows."""
         layout = self._layout
-        needed = dict.fromkeys(layout.blocks_of(rows).tolist() or [0])
+        needed = dict.fromkeys(layout.blocks_of(rows).tolist())
         with self._opening:
             self._close_all_but(needed)
             known = self._kept or self._window.blocks

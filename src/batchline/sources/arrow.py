@@ -205,8 +205,7 @@ def _ragged(field: Any, chunks: list[Any], mappings: Mappings, options: Any) -> 
     offsets = [at - at[0] if at[0] else at for at in offsets]
     if types.is_null(steps[0].type) and not any(map(len, steps)):
         steps = [part.cast(pa.int64()) for part in steps]
-    stored = json.loads((field.metadata or {}).get(PADDING_KEY, "{}"))
-    options = {key: stored[key] for key in ("pad_value", "side") if key in stored} | dict(options)
+    options = _stored_padding(field) | dict(options)
     values = _buffer(steps, mappings, inner=True)
     if values is None or values.dtype.kind in "mM":
         return None
@@ -218,6 +217,21 @@ def _ragged(field: Any, chunks: list[Any], mappings: Mappings, options: Any) -> 
             )
         values = Buffer(values.chunks, dtype)
     return Ragged._from_chunks(values, offsets, **options)
+
+
+def _stored_padding(field: Any) -> dict[str, Any]:
+    stored = json.loads((field.metadata or {}).get(PADDING_KEY, "{}"))
+    return {"pad_value": stored.get("pad_value", 0), "side": stored.get("side", "right")}
+
+
+def pad_alike(ours: Any, theirs: Any) -> bool:
+    """Whether two files' fields of one name were written with the same padding."""
+    if types.is_struct(ours.type) and types.is_struct(theirs.type):
+        known = {child.name: child for child in theirs.type}
+        return all(pad_alike(child, known.get(child.name, child)) for child in ours.type)
+    first, second = map(_stored_padding, (ours, theirs))
+    same_value = np.array_equal(first["pad_value"], second["pad_value"], equal_nan=True)
+    return same_value and bool(first["side"] == second["side"])
 
 
 def _buffer(chunks: list[Any], mappings: Mappings, inner: bool = False) -> Buffer | None:

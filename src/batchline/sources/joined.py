@@ -37,16 +37,17 @@ def concat(sources: Iterable[Any]) -> Any:
     if not parts:
         raise ValueError("concat needs at least one source")
     parts = [part for part in parts if len(part)] or parts[:1]  # no rows, so any dtype
-    copied = [Taken(part, np.zeros(1, np.int64)) for part in parts if _is_cheap(part)]
-    if copied:  # fail now, and not in the first batch that draws on two
-        merge(copied, np.arange(len(copied)))
+    tried = [_trial(part) for part in parts if len(part) and part._work() is Work.GATHER]
+    if tried:  # fail now, and not in the first batch that draws on two
+        merge(tried, np.arange(sum(len(piece.indices) for piece in tried)))
     if all(isinstance(part, Table) and reads_like(part, Table) for part in parts):
         return _joined_tables(parts)  # type: ignore[arg-type]
     return join(parts)
 
 
-def _is_cheap(part: Source) -> bool:
-    return len(part) > 0 and part._work() is Work.GATHER and part._stored_blocks() is None
+def _trial(part: Source) -> Taken:
+    """Its first row, or none where that would have to be fetched."""
+    return Taken(part, np.zeros(1 if part._stored_blocks() is None else 0, np.int64))
 
 
 def _joined_tables(tables: Sequence[Table]) -> Table:

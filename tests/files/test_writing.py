@@ -224,5 +224,7 @@ def test_files_that_were_written_with_other_padding_are_warned_of(tmp_path):
     with pytest.warns(UserWarning, match=r"1\.arrow was written with other padding for 'ids'"):
         table = bl.read(paths)
     assert table.take([2, 3])["ids"].values.tolist() == [[1, 7], [2, 3]]
+    with pytest.warns(UserWarning, match="other padding"):
+        bl.read(paths, ragged={"ids": {"side": "left"}})
     table = bl.read(paths, ragged={"ids": {"pad_value": -100}})
     assert table.take([0, 1])["ids"].values.tolist() == [[1, -100], [2, 3]]

@@ -76,6 +76,31 @@ def test_an_extension_type_batches_as_its_storage(kind, name, data):
     check_each_row(data, bl.Table.from_arrow(table))
 
 
+@pytest.mark.parametrize(
+    "storage",
+    [
+        pa.array(["", "abc", "longer than twelve bytes"], pa.string_view()),
+        pa.array([{"n": 1, "text": "abc"}] * 3, pa.struct({"n": "int8", "text": pa.string_view()})),
+        pa.array(["a", "b", "a"]).dictionary_encode(),
+        pa.array([[1], [], [2, 3]], pa.list_view(pa.int32())),
+    ],
+    ids=lambda storage: str(storage.type),
+)
+def test_an_extension_type_may_hide_views_and_dictionaries(storage, data):
+    wrapped = pa.ExtensionArray.from_storage(pa.opaque(storage.type, "thing", "maker"), storage)
+    write_table(path := data / "0.arrow", pa.table({"a": wrapped}))
+    expected = everything(bl.Table.from_arrow(pa.table({"a": storage})))
+    assert_same(everything(bl.Shards(path)), expected)
+    assert_same(everything(bl.read(path)), expected)
+
+
+def test_json_may_be_stored_in_views(data):
+    texts = pa.array(['{"a": 1}', "[2]"], pa.string_view())
+    column = pa.ExtensionArray.from_storage(pa.json_(texts.type), texts)
+    write_table(data / "0.arrow", pa.table({"a": column}))
+    assert bl.Shards(data)["a"].tolist() == [{"a": 1}, [2]]
+
+
 @pytest.mark.parametrize("kind", ["parquet", "arrow"])
 def test_uuids_are_bytes_as_in_a_table(kind, data):
     values = [bytes([row]) * 16 for row in ROWS]
@@ -136,13 +161,23 @@ def test_the_fields_of_a_struct_go_by_their_names(data):
 @pytest.mark.parametrize("other", [{"pad_value": -100}, {"side": "left"}])
 @pytest.mark.parametrize("nest", [lambda column: column, lambda column: {"in": column}])
 def test_a_column_that_files_pad_differently_must_be_left_out(other, nest, data):
-    for number, options in enumerate([{}, {}, other]):
+    for number, options in enumerate([other, other, {}]):
         alike = bl.Ragged([[0.5], []], pad_value=np.nan)
         table = bl.Table({"ids": nest(bl.Ragged([[1], [2, 3]], **options)), "alike": alike})
         bl.write(table, data / f"{number}.arrow")
     with pytest.raises(ValueError, match=r"2\.arrow was written with other padding for 'ids'"):
         bl.Shards(data)
     assert np.isnan(everything(bl.Shards(data, columns=["alike"]))["alike"].values[1::2]).all()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("read", [bl.Shards, bl.read])
+def test_a_file_without_a_padding_or_with_a_rounded_one_agrees(read, data):
+    for number, dtype in enumerate(["float64", "float32"]):
+        column = bl.Ragged([[1.0], [2.0, 3.0]], pad_value=0.1, dtype=dtype)
+        bl.write(bl.Table({"x": column}), data / f"{number}.arrow")
+    write_table(data / "2.arrow", pa.table({"x": [[4.0]]}))
+    assert read(data / "*.arrow").take([4, 1])["x"].values.tolist() == [[4, 0.1], [2, 3]]
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow"])

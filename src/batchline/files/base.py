@@ -99,8 +99,8 @@ class Reader(ABC, Generic[Known]):
         """For some columns and files, what the user should know about them."""
         self.bounded = True
         """Whether pieces must be small. That can cost time, and is no use if all are kept."""
-        self.repadded: Collection[str] = ()
-        """The columns whose padding the user has chosen."""
+        self.ragged: Mapping[str, Mapping[str, Any]] = {}
+        """By column, the padding that the user has chosen over that of the files."""
 
     @abstractmethod
     def pieces(self, file: "File") -> Iterator[Piece]:

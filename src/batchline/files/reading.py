@@ -75,7 +75,7 @@ def read(
     from batchline.sources.arrow import table_columns
 
     scan = Scan.of_paths(path, Options(**given))
-    scan.reader.bounded, scan.reader.repadded = False, ragged or ()
+    scan.reader.bounded, scan.reader.ragged = False, ragged or {}
     table = pa.concat_tables(scan.run(list))
     mapped = [file.mapping for file in scan.files if file.mapping is not None]
     return Table(table_columns(table, mapped, ragged))

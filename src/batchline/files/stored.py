@@ -85,10 +85,11 @@ class Stored(Reader[Any]):
                 if self.options.wants(name := field.name):
                     shared = self.known.get(name, field.with_nullable(True))
                     self.known[name] = widened(shared, field.type)
-                    if name not in self.repadded and not pad_alike(shared, field):
+                    if not pad_alike(shared, field, self.ragged.get(name, {})):
                         self.warnings[f"padding {name}"] = (
                             f"{path} was written with other padding for {excerpt(name)} than the "
-                            "first file, whose padding is used. Choose it with ragged=."
+                            "first file, whose padding is used. Write them alike, or, for a column "
+                            "of lists, choose it with ragged=."
                         )
             pairs = [(table[name], field.type) for name, field in self.known.items()]
             columns = [column if column.type == kind else plain(column) for column, kind in pairs]

@@ -109,7 +109,7 @@ class Contents:
                     verb = "lacks" if here is None else "is the first file to have"
                     problem = f"{verb} the column {excerpt(name)}"
                 self.refusals.setdefault(name, f"{url} {problem}")
-            elif not pad_alike(first, theirs.get(name, first)):
+            elif not pad_alike(first, theirs.get(name, first), {}):
                 problem = (
                     f"was written with other padding for {excerpt(name)} than the files before it"
                 )

@@ -13,7 +13,7 @@ from batchline.kernels import Array, Indices
 from batchline.shards.contents import Contents
 from batchline.sources.arrow import table_columns, unwrapped
 from batchline.sources.arrow_columns import Objects
-from batchline.sources.arrow_types import holds, is_json, with_items
+from batchline.sources.arrow_types import holds, is_json, plain, with_items
 from batchline.sources.base import Column, Source, Work
 from batchline.sources.buffer import Buffer
 from batchline.sources.dense import Dense
@@ -54,11 +54,10 @@ class Leaf:
         return self.join([self.part(pa.nulls(0, self._field.type))])
 
     def array_in(self, batch: Any) -> Any:
-        array = batch.column(self.path[0])
+        array = _bare(batch.column(self.path[0]))
         for name in self.path[1:]:
-            struct = unwrapped(array)
-            array = struct.flatten()[struct.type.get_field_index(name)]
-        return unwrapped(array) if isinstance(array, pa.ExtensionArray) else array
+            array = _bare(array.flatten()[array.type.get_field_index(name)])
+        return array
 
     def _read(self, array: Any) -> Any:
         """What a table makes of `array`."""
@@ -155,7 +154,7 @@ def leaves_of(schema: Any, contents: Contents, widens: bool) -> Iterator[Leaf]:
     """Each column as a table of all the rows would batch it, going by the index alone."""
 
     def within(path: Path, field: Any) -> Iterator[Leaf]:
-        field = field.with_type(unwrapped(pa.nulls(0, field.type)).type)
+        field = field.with_type(_bare(pa.nulls(0, field.type)).type)
         empty = _column_of(field, pa.nulls(0, field.type))
         if isinstance(empty, dict):
             for child in field.type:
@@ -192,6 +191,11 @@ def nested(leaves: Sequence[Leaf], column: Callable[[int], Any]) -> dict[str, An
             inner = inner.setdefault(name, {})
         inner[leaf.path[-1]] = column(number)
     return whole
+
+
+def _bare(array: Any) -> Any:
+    """An extension's storage. Only there can a block still have views or dictionaries."""
+    return plain(unwrapped(array)) if isinstance(array, pa.ExtensionArray) else array
 
 
 def _column_of(field: Any, array: Any) -> Any:

@@ -103,9 +103,10 @@ class Reader:
                 pass
         rows = checked_rows(indices, self._layout.rows)
         if not len(rows):  # needs no block, so that sources can be compared before any is fetched
-            columns = [each.empty() for each in self._layout.leaves]
-            whole = Table(nested(self._layout.leaves, columns.__getitem__))
-            return (whole if leaf is None else columns[leaf]).take(rows)
+            leaves = self._layout.leaves
+            if leaf is not None:
+                return leaves[leaf].empty().take(rows)
+            return Table(nested(leaves, lambda number: leaves[number].empty())).take(rows)
         del window  # so that its finished blocks close before others open
         numbers, homes = np.unique(self._layout.blocks_of(rows), return_inverse=True)
         sizes = self._layout.sizes[numbers]

@@ -138,7 +138,9 @@ def unwrapped(chunk: Any) -> Any:
     shape = getattr(kind, "shape", None)  # Arrow's tensors, and Hugging Face's arrays
     if getattr(kind, "permutation", None) not in (None, list(range(len(shape or ())))):
         raise TypeError(f"the axes of {kind} are permuted. Store it in C order.")
-    return _shaped(chunk.storage, shape) if shape and None not in shape else chunk.storage
+    if shape and None not in shape:
+        return _shaped(chunk.storage, shape)
+    return unwrapped(chunk.storage)
 
 
 def _shaped(storage: Any, shape: list[int]) -> Any:
@@ -224,14 +226,17 @@ def _stored_padding(field: Any) -> dict[str, Any]:
     return {"pad_value": stored.get("pad_value", 0), "side": stored.get("side", "right")}
 
 
-def pad_alike(ours: Any, theirs: Any) -> bool:
-    """Whether two files' fields of one name were written with the same padding."""
+def pad_alike(ours: Any, theirs: Any, chosen: Mapping[str, Any]) -> bool:
+    """Whether `theirs` asks for no other padding than `ours`, the `chosen` options aside."""
     if types.is_struct(ours.type) and types.is_struct(theirs.type):
         known = {child.name: child for child in theirs.type}
-        return all(pad_alike(child, known.get(child.name, child)) for child in ours.type)
-    first, second = map(_stored_padding, (ours, theirs))
-    same_value = np.array_equal(first["pad_value"], second["pad_value"], equal_nan=True)
-    return same_value and bool(first["side"] == second["side"])
+        return all(pad_alike(child, known.get(child.name, child), {}) for child in ours.type)
+    if PADDING_KEY not in (theirs.metadata or {}):
+        return True
+    first, second = (_stored_padding(field) for field in (ours, theirs))
+    values = first["pad_value"], second["pad_value"]  # one may be rounded to float32
+    same_value = "pad_value" in chosen or np.allclose(*values, rtol=1e-7, atol=0, equal_nan=True)
+    return same_value and ("side" in chosen or first["side"] == second["side"])
 
 
 def _buffer(chunks: list[Any], mappings: Mappings, inner: bool = False) -> Buffer | None:

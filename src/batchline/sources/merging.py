@@ -93,7 +93,8 @@ def _check_alike(forms: list[str], path: Path) -> None:
         if form != forms[0]:
             raise TypeError(
                 f"the sources differ{_at(path)}: one has {forms[0]}, and another {form}. Make them "
-                "alike, as with read(..., types=), or pass a collate_fn."
+                "alike, as with read(..., types=) or a map of each. For a ConcatDataset, you can "
+                "also pass a collate_fn."
             )
 
 
